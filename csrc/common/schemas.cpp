@@ -1,0 +1,15 @@
+// The schemas of torch.ops.torchqkern.*, which docs/ops.md describes. They are public: add to
+// them, but never change one.
+#include <torch/csrc/stable/library.h>
+
+STABLE_TORCH_LIBRARY(torchqkern, m) {
+  m.def("quantize(Tensor weight, str format) -> (Tensor, Tensor)");
+  m.def("pack(Tensor data, str format, int in_features) -> Tensor");
+  m.def("unpack(Tensor packed, str format, int out_features, int in_features) -> Tensor");
+  m.def(
+      "dequantize(Tensor packed, Tensor scales, str format, int out_features, int in_features, "
+      "ScalarType dtype) -> Tensor");
+  m.def(
+      "linear(Tensor x, Tensor packed, Tensor scales, Tensor? bias, str format, "
+      "int out_features, int in_features, str? activations=None) -> Tensor");
+}

@@ -1,0 +1,133 @@
+"""Describes the native libraries and builds them with ninja.
+
+`_C` holds the op schemas and the CPU back end, `_C_cuda` the CUDA one. Both use torch's stable
+ABI and no Python API. torch's own BuildExtension cannot compile one file several times with
+different flags, nor build CUDA against a CPU wheel, so the ninja file is written here.
+"""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from tools import cpu_isas, cuda_toolkit
+
+ROOT = Path(__file__).resolve().parent.parent
+CSRC = ROOT / "csrc"
+BUILD = ROOT / "build" / "native"
+
+CXX = shlex.split(os.environ.get("CXX", "c++"))
+CXX_FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", f"-I{CSRC}"]
+TORCH_2_10 = "0x020a000000000000"
+FPX_WIDTHS = range(3, 8)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One compiler run. `variant` tells apart several runs on the same source."""
+
+    source: Path
+    command: list[str]
+    variant: str = ""
+
+    @property
+    def object(self) -> str:
+        return f"{self.source.relative_to(CSRC).with_suffix('')}{self.variant}.o"
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    units: list[Unit]
+    link_flags: list[str]
+
+
+def _torch_dir() -> Path:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise SystemExit("building torchqkern needs torch 2.10 or newer: install it first")
+    return Path(spec.origin).parent
+
+
+def _host_command() -> list[str]:
+    include = _torch_dir() / "include"
+    return [*CXX, *CXX_FLAGS, "-isystem", str(include), f"-DTORCH_TARGET_VERSION={TORCH_2_10}"]
+
+
+def _torch_link_flags() -> list[str]:
+    return [f"-L{_torch_dir() / 'lib'}", "-ltorch_cpu"]
+
+
+def _cpu_library() -> Library:
+    """Sources under csrc/cpu/kernels are compiled once per instruction set, the rest once."""
+    per_isa = sorted((CSRC / "cpu" / "kernels").rglob("*.cpp"))
+    sources = [*(CSRC / "common").rglob("*.cpp"), *(CSRC / "cpu").rglob("*.cpp")]
+    units = [Unit(source, _host_command()) for source in sorted(set(sources) - set(per_isa))]
+    for isa, flags in cpu_isas.compiler_flags().items():
+        units += [Unit(source, [*CXX, *CXX_FLAGS, *flags], f".{isa}") for source in per_isa]
+    return Library("_C", units, _torch_link_flags())
+
+
+def _cuda_library(toolkit: cuda_toolkit.Toolkit) -> Library:
+    """Sources under csrc/cuda/instances are compiled once per FPx width, the rest once."""
+    cuda = CSRC / "cuda"
+    host = [*_host_command(), "-isystem", str(toolkit.include)]
+    nvcc = [str(toolkit.nvcc), "-std=c++20", "-O3", f"-I{CSRC}", *toolkit.gencode_flags()]
+    nvcc += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
+    units = [Unit(source, host) for source in sorted(cuda.rglob("*.cpp"))]
+    units += [Unit(source, nvcc) for source in sorted(cuda.glob("*.cu"))]
+    for source in sorted((cuda / "instances").glob("*.cu")):
+        units += [Unit(source, [*nvcc, f"-DTQ_BITS={bits}"], f".{bits}") for bits in FPX_WIDTHS]
+    runtime = [f"-L{toolkit.lib}", "-lcudart_static", "-ldl", "-lrt", "-lpthread"]
+    return Library("_C_cuda", units, [*_torch_link_flags(), *runtime])
+
+
+def libraries() -> list[Library]:
+    toolkit = cuda_toolkit.find()
+    return [_cpu_library()] + ([_cuda_library(toolkit)] if toolkit else [])
+
+
+def _ninja_file(libs: list[Library]) -> str:
+    def path(p: Path | str) -> str:
+        return str(p).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+    def words(command: list[str]) -> str:
+        return shlex.join(command).replace("$", "$$")
+
+    lines = [
+        "rule compile",
+        "  command = $compiler -MD -MF $out.d -c $in -o $out",
+        "  depfile = $out.d",
+        "  deps = gcc",
+        "  description = compile $out",
+        "rule link",
+        f"  command = {words(CXX)} -shared $in $flags -o $out",
+        "  description = link $out",
+    ]
+    for lib in libs:
+        for unit in lib.units:
+            lines += [f"build {path(unit.object)}: compile {path(unit.source)}"]
+            lines += [f"  compiler = {words(unit.command)}"]
+        objects = " ".join(path(unit.object) for unit in lib.units)
+        lines += [f"build {lib.name}.so: link {objects}", f"  flags = {words(lib.link_flags)}"]
+    return "\n".join(lines) + "\n"
+
+
+def build(targets: dict[Path, Library]) -> None:
+    """Brings each library up to date and copies it to its path."""
+    search_path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    ninja = shutil.which("ninja", path=search_path)
+    if ninja is None:
+        raise SystemExit("building torchqkern needs ninja: pip install ninja")
+    BUILD.mkdir(parents=True, exist_ok=True)
+    (BUILD / "build.ninja").write_text(_ninja_file(list(targets.values())))
+    jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
+    if subprocess.run([ninja, "-C", str(BUILD), "-j", jobs], check=False).returncode:
+        raise SystemExit("compiling torchqkern failed; the compiler's messages are above")
+    for destination, lib in targets.items():
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(BUILD / f"{lib.name}.so", destination)

@@ -1,0 +1,1 @@
+"""llama.cpp-class quantized inference inside PyTorch."""
