@@ -1,0 +1,66 @@
+// torch.ops.torchqkern.quantize
+#include <torch/csrc/stable/library.h>
+
+#include <cmath>
+#include <mutex>
+#include <tuple>
+
+#include "common/checks.h"
+#include "cpu/quantize/quantizer.h"
+
+namespace tq {
+namespace portable {
+void encode_blocks(FormatId format, const float* weights, int64_t blocks, uint8_t* data);
+}
+namespace {
+
+[[noreturn]] void reject(const BadWeight& bad, ShapeView shape, const Format& format) {
+  Shape position(shape.size());
+  int64_t rest = bad.index;
+  for (size_t d = shape.size(); d-- > 0; rest /= shape[d]) position[d] = rest % shape[d];
+  const std::string where = " at index " + shape_text(position);
+  TQ_CHECK(!std::isnan(bad.value), "weight must be finite, got NaN", where);
+  TQ_CHECK(!std::isinf(bad.value), "weight must be finite, got ", bad.value, where);
+  fail("weight is too large for the FP16 scales of ", format.name,
+       ", which takes magnitudes up to ", static_cast<int64_t>(max_weight(format)), ": got ",
+       bad.value, where, "; mxfp4 and the FPx formats take any finite weight");
+}
+
+// weight: (..., out_features, in_features), with any strides.
+std::tuple<Tensor, Tensor> quantize_op(Tensor weight, std::string format_name) {
+  const Format& format = parse_format(format_name);
+  const DType dtype = parse_dtype(weight.scalar_type(), "weight");
+  const ShapeView shape = weight.sizes();
+  const int dims = shape.size();
+  TQ_CHECK(dims >= 2, "weight must have shape (..., out_features, in_features), got ",
+           shape_text(shape));
+  const int64_t out_features = shape[dims - 2], in_features = shape[dims - 1];
+  check_features(format, out_features, in_features);
+
+  Tensor data = torch::stable::new_empty(
+      weight, with_tail(shape, 1, {format.row_bytes(in_features)}), ScalarType::Byte);
+  Tensor scales = torch::stable::new_empty(
+      weight, with_tail(shape, 2, {format.is_fpx() ? out_features : 0}), ScalarType::Float);
+  const WeightView view{weight.const_data_ptr(), dtype, dims, shape.data(),
+                        weight.strides().data()};
+  const Quantizer quantizer(format, portable::encode_blocks, view,
+                            static_cast<uint8_t*>(data.mutable_data_ptr()),
+                            static_cast<float*>(scales.mutable_data_ptr()));
+
+  std::mutex mutex;
+  std::optional<BadWeight> first_bad;
+  torch::stable::parallel_for(0, quantizer.tasks(), 1, [&](int64_t begin, int64_t end) {
+    if (const std::optional<BadWeight> bad = quantizer.run(begin, end)) {
+      const std::lock_guard lock(mutex);
+      if (!first_bad || bad->index < first_bad->index) first_bad = bad;
+    }
+  });
+  if (first_bad) reject(*first_bad, shape, format);
+  return {data, scales};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(torchqkern, CPU, m) { m.impl("quantize", TORCH_BOX(&quantize_op)); }
+
+}  // namespace tq
