@@ -36,7 +36,7 @@ class Unit:
 
     @property
     def object(self) -> str:
-        return f"{self.source.relative_to(CSRC).with_suffix('')}{self.variant}.o"
+        return f"{self.source.relative_to(ROOT).with_suffix('')}{self.variant}.o"
 
 
 @dataclass(frozen=True)
@@ -72,17 +72,30 @@ def _cpu_library() -> Library:
     return Library("_C", units, _torch_link_flags())
 
 
-def _cuda_library(toolkit: cuda_toolkit.Toolkit) -> Library:
+def cuda_units(host: list[str], nvcc: list[str]) -> list[Unit]:
     """Sources under csrc/cuda/instances are compiled once per FPx width, the rest once."""
     cuda = CSRC / "cuda"
+    per_width = sorted((cuda / "instances").glob("*.cu"))
+    units = [Unit(source, host) for source in sorted(cuda.rglob("*.cpp"))]
+    units += [Unit(source, nvcc) for source in sorted(set(cuda.rglob("*.cu")) - set(per_width))]
+    for source in per_width:
+        units += [Unit(source, [*nvcc, f"-DTQ_BITS={bits}"], f".{bits}") for bits in FPX_WIDTHS]
+    return units
+
+
+def _cuda_library(toolkit: cuda_toolkit.Toolkit) -> Library:
     host = [*_host_command(), "-isystem", str(toolkit.include)]
     nvcc = [str(toolkit.nvcc), "-std=c++20", "-O3", f"-I{CSRC}", *toolkit.gencode_flags()]
-    nvcc += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
-    units = [Unit(source, host) for source in sorted(cuda.rglob("*.cpp"))]
-    units += [Unit(source, nvcc) for source in sorted(cuda.glob("*.cu"))]
-    for source in sorted((cuda / "instances").glob("*.cu")):
-        units += [Unit(source, [*nvcc, f"-DTQ_BITS={bits}"], f".{bits}") for bits in FPX_WIDTHS]
-    runtime = [f"-L{toolkit.lib}", "-lcudart_static", "-ldl", "-lrt", "-lpthread"]
+    nvcc += ["--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    units = cuda_units(host, nvcc)
+    runtime = [
+        f"-L{toolkit.lib}",
+        "-lcudart_static",
+        "-ldl",
+        "-lrt",
+        "-lpthread",
+        "-Wl,--exclude-libs,ALL",
+    ]
     return Library("_C_cuda", units, [*_torch_link_flags(), *runtime])
 
 
@@ -117,17 +130,22 @@ def _ninja_file(libs: list[Library]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def build(targets: dict[Path, Library]) -> None:
-    """Brings each library up to date and copies it to its path."""
+def run_ninja(libs: list[Library], directory: Path) -> None:
+    """Brings `directory`/NAME.so up to date for each library."""
     search_path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     ninja = shutil.which("ninja", path=search_path)
     if ninja is None:
         raise SystemExit("building torchqkern needs ninja: pip install ninja")
-    BUILD.mkdir(parents=True, exist_ok=True)
-    (BUILD / "build.ninja").write_text(_ninja_file(list(targets.values())))
+    directory.mkdir(parents=True, exist_ok=True)
+    (directory / "build.ninja").write_text(_ninja_file(libs))
     jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
-    if subprocess.run([ninja, "-C", str(BUILD), "-j", jobs], check=False).returncode:
+    if subprocess.run([ninja, "-C", str(directory), "-j", jobs], check=False).returncode:
         raise SystemExit("compiling torchqkern failed; the compiler's messages are above")
+
+
+def build(targets: dict[Path, Library]) -> None:
+    """Brings each library up to date and copies it to its path."""
+    run_ninja(list(targets.values()), BUILD)
     for destination, lib in targets.items():
         destination.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(BUILD / f"{lib.name}.so", destination)

@@ -1,0 +1,154 @@
+#include "cuda/elements.cuh"
+#include "cuda/probes.h"
+#include "cuda/tensor_map.cuh"
+
+namespace tq::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kThreadWords = kProbeWords / kThreads;
+constexpr int kBoxRows = 32;
+constexpr int kBoxBytes = kBoxRows * kSwizzledRowBytes;
+
+struct Probe {
+  CUtensorMap map;
+  const uint32_t* input;
+  uint32_t* output;
+
+  __device__ uint32_t in(int i) const { return input[threadIdx.x * kThreadWords + i]; }
+  __device__ uint32_t& out(int i) const { return output[threadIdx.x * kThreadWords + i]; }
+
+  // Two integers from -8 to 7, whose products add up exactly in any order.
+  template <DType T>
+  __device__ uint32_t integers(int i) const {
+    return ptx::round_pair<T>(int(in(i) & 15) - 8, int(in(i) >> 4 & 15) - 8);
+  }
+  // Weights as the kernels have them, which in FP16 include subnormals.
+  template <DType T>
+  __device__ uint32_t weights(int i) const {
+    return T == DType::f16 ? in(i) & 0x87008700 : integers<T>(i);
+  }
+};
+
+__global__ void permute_probe(const Probe p) {
+  for (int i = 0; i < 8; ++i) p.out(i) = ptx::permute(p.in(i), p.in(8 + i) & 0xbbbb);
+}
+
+// A cleared exponent bit keeps out NaNs, whose payloads are not specified.
+__global__ void convert_probe(const Probe p) {
+  for (int i = 0; i < 4; ++i) {
+    const float any = __uint_as_float(p.in(i) & ~0x00800000);
+    const float near_f16 = ptx::f16_to_float(p.in(4 + i) & 0xfbff) * (1 + (p.in(8 + i) & 7) / 2.0f);
+    p.out(i) = __float_as_uint(near_f16);
+    p.out(4 + i) = ptx::round_pair<DType::f16>(any, near_f16);
+    p.out(8 + i) = ptx::round_pair<DType::bf16>(near_f16, any);
+  }
+}
+
+// Subnormals and the smallest normal numbers, times 2^124.
+__global__ void multiply_probe(const Probe p) {
+  for (int i = 0; i < 16; ++i) p.out(i) = ptx::multiply_bf16x2(p.in(i) & 0x83ff83ff, 0x7d807d80);
+}
+
+__global__ void load_matrices_probe(const Probe p) {
+  uint8_t* rows = ptx::shared_memory();
+  ptx::copy_async(rows + threadIdx.x * kChunkBytes, p.input + 4 * threadIdx.x, p.in(0) % 8 != 0);
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+  ptx::sync_block();
+  uint32_t matrices[4];
+  ptx::load_matrices(matrices, rows + p.in(1) % kThreads * kChunkBytes);
+  for (int i = 0; i < 4; ++i) p.out(i) = matrices[i];
+}
+
+// Adding zero turns -0 into 0, since the sign of an empty sum is not specified.
+__device__ uint32_t sum_bits(float sum) { return __float_as_uint(sum + 0.0f); }
+
+template <DType T>
+__global__ void mma_probe(const Probe p) {
+  const uint32_t a[4] = {p.weights<T>(0), p.weights<T>(1), p.weights<T>(2), p.weights<T>(3)};
+  float d[4] = {};
+  ptx::mma<T>(d, a, p.integers<T>(4), p.integers<T>(5));
+  ptx::mma<T>(d, a, p.integers<T>(6), p.integers<T>(7));
+  for (int i = 0; i < 4; ++i) p.out(i) = sum_bits(d[i]);
+}
+
+__global__ void cluster_probe(const Probe p) {
+  uint32_t* words = reinterpret_cast<uint32_t*>(ptx::shared_memory());
+  words[threadIdx.x] = p.in(blockIdx.x);
+  ptx::sync_cluster();
+  p.out(blockIdx.x) = *ptx::in_block(words + p.in(2) % kThreads, 1 - blockIdx.x);
+  ptx::sync_cluster();
+}
+
+// The box hangs over the last row and the last column.
+__global__ void copy_box_probe(const __grid_constant__ Probe p) {
+  uint32_t* box = reinterpret_cast<uint32_t*>(ptx::shared_memory());
+  uint64_t* barrier = reinterpret_cast<uint64_t*>(ptx::shared_memory() + kBoxBytes);
+  if (threadIdx.x == 0) {
+    ptx::init_barrier(barrier, 1);
+    ptx::fence_for_async_units();
+    ptx::arrive_expecting(barrier, kBoxBytes);
+    ptx::copy_box(box, &p.map, 3, 32, barrier);
+  }
+  ptx::sync_block();
+  ptx::wait_for_phase(barrier, 0);
+  for (int i = 0; i < 8; ++i) p.out(i) = box[threadIdx.x * 8 + i];
+}
+
+template <DType T>
+__global__ void wgmma_probe(const Probe p) {
+  uint32_t* b = reinterpret_cast<uint32_t*>(ptx::shared_memory());
+  for (int i = 0; i < 8; ++i) b[threadIdx.x * 8 + i] = p.integers<T>(8 + i);
+  ptx::fence_for_async_units();
+  ptx::sync_block();
+  uint32_t a[4] = {p.weights<T>(0), p.weights<T>(1), p.weights<T>(2), p.weights<T>(3)};
+  float d[kBoxRows / 8][4] = {};
+  ptx::pin(a);
+  ptx::pin(d);
+  ptx::fence_wgmma();
+  ptx::wgmma<T>(d, a, b);
+  ptx::wgmma<T>(d, a, b + 24);
+  ptx::commit_wgmma();
+  ptx::wait_for_wgmma<0>();
+  ptx::pin(d);
+  for (int i = 0; i < 16; ++i) p.out(i) = sum_bits(d[i / 4][i % 4]);
+}
+
+struct Entry {
+  std::string_view name;
+  Level level;
+  int blocks;
+  void (*launch)(const Queue&, const Grid&, const Probe&);
+};
+
+const Entry kEntries[] = {
+    {"permute", Level::sm75, 1, launch<permute_probe, Probe>},
+    {"convert", Level::sm75, 1, launch<convert_probe, Probe>},
+    {"multiply_bf16x2", Level::sm80, 1, launch<multiply_probe, Probe>},
+    {"load_matrices", Level::sm75, 1, launch<load_matrices_probe, Probe>},
+    {"mma_f16", Level::sm75, 1, launch<mma_probe<DType::f16>, Probe>},
+    {"mma_bf16", Level::sm80, 1, launch<mma_probe<DType::bf16>, Probe>},
+    {"cluster", Level::sm90, 2, launch<cluster_probe, Probe>},
+    {"copy_box", Level::sm90a, 1, launch<copy_box_probe, Probe>},
+    {"wgmma_f16", Level::sm90a, 1, launch<wgmma_probe<DType::f16>, Probe>},
+    {"wgmma_bf16", Level::sm90a, 1, launch<wgmma_probe<DType::bf16>, Probe>},
+};
+
+}  // namespace
+
+bool run_probe(const Queue& queue, std::string_view name, const uint32_t* input, uint32_t* output) {
+  for (const Entry& entry : kEntries) {
+    if (entry.name != name) continue;
+    if (queue.device.level < entry.level) return false;
+    Probe probe{{}, input, output};
+    if (entry.level == Level::sm90a) {
+      probe.map = make_tensor_map({input, 30, 60, 256, kBoxRows, kSwizzledRowBytes / 4, true});
+    }
+    entry.launch(queue, {entry.blocks, kThreads, kBoxBytes + 8, entry.blocks}, probe);
+    return true;
+  }
+  throw std::runtime_error("no probe is called " + std::string(name));
+}
+
+}  // namespace tq::cuda

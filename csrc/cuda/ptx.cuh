@@ -1,0 +1,271 @@
+// All inline PTX, and all that differs between GPU generations. test/simt replaces this header
+// to run the kernels on a CPU. Fragment layouts are those of the PTX ISA manual.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "common/dtype.h"
+#include "cuda/device.h"
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define TQ_LEVEL sm90a
+#elif __CUDA_ARCH__ >= 900
+#define TQ_LEVEL sm90
+#elif __CUDA_ARCH__ >= 800
+#define TQ_LEVEL sm80
+#else
+#define TQ_LEVEL sm75
+#endif
+
+#define TQ_PTX __device__ __forceinline__
+
+namespace tq::cuda::ptx {
+
+// Planning never launches what this level lacks, so such instructions compile to nothing.
+__host__ __device__ constexpr Level level() { return Level::TQ_LEVEL; }
+
+TQ_PTX uint8_t* shared_memory() {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  return memory;
+}
+
+TQ_PTX uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// ---- Arithmetic
+
+// Each nibble of `selector` picks a byte of `word`; with 8 added, that byte's sign, eight times.
+TQ_PTX uint32_t permute(uint32_t word, uint32_t selector) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector));
+  return word;
+}
+
+// Two products at once. Subnormals are kept.
+TQ_PTX uint32_t multiply_bf16x2(uint32_t a, uint32_t b) {
+  if constexpr (level() >= Level::sm80) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));
+  }
+  return a;
+}
+
+TQ_PTX float f16_to_float(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Two values rounded to nearest even in the 16-bit type T.
+template <DType T>
+TQ_PTX uint32_t round_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (level() >= Level::sm80 && T == DType::bf16) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else if constexpr (T == DType::bf16) {
+    const auto round = [](float value) {
+      const uint32_t bits = __float_as_uint(value);
+      return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    };
+    pair = round(low) | round(high) << 16;
+  } else {
+    asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+  }
+  return pair;
+}
+
+// ---- Barriers and launch order
+
+TQ_PTX void sync_warp() { __syncwarp(); }
+TQ_PTX void sync_block() { __syncthreads(); }
+
+TQ_PTX void sync_cluster() {
+  if constexpr (level() >= Level::sm90) {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  }
+}
+
+// The same place in the shared memory of the cluster's block `rank`.
+template <class T>
+TQ_PTX T* in_block(T* pointer, int rank) {
+  if constexpr (level() >= Level::sm90) asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+  return pointer;
+}
+
+TQ_PTX void wait_for_earlier_kernels() {
+  if constexpr (level() >= Level::sm90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+TQ_PTX void let_next_kernel_start() {
+  if constexpr (level() >= Level::sm90) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// A hint, so it is safe even while an earlier kernel writes there. Both are multiples of 16.
+TQ_PTX void prefetch_to_l2(const void* global, int bytes) {
+  if constexpr (level() >= Level::sm90) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+  }
+}
+
+// ---- cp.async, ldmatrix and mma.sync
+
+// Starts copying 16 bytes, or zeros if not `present`. On sm75 the copy is done at once.
+TQ_PTX void copy_async(void* shared, const void* global, bool present = true) {
+  if constexpr (level() >= Level::sm80) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+                 "l"(global), "r"(present ? 16 : 0)
+                 : "memory");
+  } else {
+    *static_cast<uint4*>(shared) = present ? *static_cast<const uint4*>(global) : uint4{};
+  }
+}
+
+TQ_PTX void commit_copies() {
+  if constexpr (level() >= Level::sm80) asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most `Pending` of this thread's committed groups are in flight.
+template <int Pending>
+TQ_PTX void wait_for_copies() {
+  if constexpr (level() >= Level::sm80) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+  }
+}
+
+// Four 8x8 matrices of 16-bit values; lane 8m + r names row r of matrix m.
+TQ_PTX void load_matrices(uint32_t (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+#define TQ_SUMS(d) "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+#define TQ_MMA(type)                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : TQ_SUMS(d)                                                           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// d (16x8) += a (16x16) b (16x8).
+template <DType T>
+TQ_PTX void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (level() >= Level::sm80 && T == DType::bf16) {
+    TQ_MMA("bf16");
+  } else if constexpr (level() >= Level::sm80) {
+    TQ_MMA("f16");
+  } else if constexpr (T == DType::f16) {
+    for (int half = 0; half < 2; ++half) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+          " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : TQ_SUMS(d)
+          : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+    }
+  }
+}
+
+// ---- Hopper: mbarrier, the tensor copy engine and wgmma
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define TQ_HOPPER(...) asm volatile(__VA_ARGS__)
+#else
+#define TQ_HOPPER(...) __trap()
+#endif
+
+// A phase ends when `arrivals` threads and all expected bytes have arrived.
+TQ_PTX void init_barrier(uint64_t* barrier, int arrivals) {
+  TQ_HOPPER("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)),
+            "r"(arrivals) : "memory");
+}
+
+// Shows this thread's writes to shared memory, barriers too, to the copy engine and to wgmma.
+TQ_PTX void fence_for_async_units() { TQ_HOPPER("fence.proxy.async.shared::cta;" :: : "memory"); }
+
+TQ_PTX void arrive(uint64_t* barrier) {
+  TQ_HOPPER("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+TQ_PTX void arrive_expecting(uint64_t* barrier, int bytes) {
+  TQ_HOPPER("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+            "r"(bytes) : "memory");
+}
+
+// Waits for the end of the phase with this parity; the first is 0.
+TQ_PTX void wait_for_phase(uint64_t* barrier, int parity) {
+  TQ_HOPPER(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+      " @!done bra again; }" ::"r"(shared_address(barrier)),
+      "r"(parity) : "memory");
+}
+
+// Starts copying the box whose corner is (row, word); its bytes arrive at `barrier`.
+TQ_PTX void copy_box(void* shared, const CUtensorMap* map, int row, int word, uint64_t* barrier) {
+  TQ_HOPPER(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(shared)),
+      "l"(map), "r"(word), "r"(row), "r"(shared_address(barrier)) : "memory");
+}
+
+// Keeps the compiler from moving work on a register across a wgmma fence or wait.
+TQ_PTX void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+TQ_PTX void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <class T, int N>
+TQ_PTX void pin(T (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) pin(values[i]);
+}
+
+TQ_PTX void fence_wgmma() { TQ_HOPPER("wgmma.fence.sync.aligned;" :: : "memory"); }
+TQ_PTX void commit_wgmma() { TQ_HOPPER("wgmma.commit_group.sync.aligned;" :: : "memory"); }
+
+template <int Pending>
+TQ_PTX void wait_for_wgmma() {
+  TQ_HOPPER("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// clang-format off
+#define TQ_LIST_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define TQ_LIST_32 TQ_LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define TQ_LIST_64 TQ_LIST_32 ", %16, %17, %18, %19, %20, %21, %22, %23" \
+                              ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define TQ_LIST_96 TQ_LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39" \
+                              ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define TQ_LIST_128 TQ_LIST_96 ", %48, %49, %50, %51, %52, %53, %54, %55" \
+                               ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define TQ_LIST_160 TQ_LIST_128 ", %64, %65, %66, %67, %68, %69, %70, %71" \
+                                ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define TQ_FOUR_SUMS(i) TQ_SUMS(d[i]), TQ_SUMS(d[i + 1]), TQ_SUMS(d[i + 2]), TQ_SUMS(d[i + 3])
+#define TQ_SUMS_16 TQ_SUMS(d[0]), TQ_SUMS(d[1])
+#define TQ_SUMS_32 TQ_FOUR_SUMS(0)
+#define TQ_SUMS_64 TQ_SUMS_32, TQ_FOUR_SUMS(4)
+#define TQ_SUMS_96 TQ_SUMS_64, TQ_FOUR_SUMS(8)
+#define TQ_SUMS_128 TQ_SUMS_96, TQ_FOUR_SUMS(12)
+#define TQ_SUMS_160 TQ_SUMS_128, TQ_FOUR_SUMS(16)
+#define TQ_WGMMA_AS(type, n, inputs)                                                       \
+  TQ_HOPPER("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                \
+            " {" TQ_LIST_##n "}, " inputs ", 1, 1, 1, 0;"                                  \
+            : TQ_SUMS_##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
+#define TQ_WGMMA(n, inputs)                                                                \
+  if constexpr (8 * Tiles == n && T == DType::bf16) TQ_WGMMA_AS("bf16", n, inputs);        \
+  if constexpr (8 * Tiles == n && T == DType::f16) TQ_WGMMA_AS("f16", n, inputs)
+// clang-format on
+
+// Starts d += a b in each of four warps, with mma's fragments and one b for all. b is 8 * Tiles
+// rows of a swizzled tile (see swizzled_offset), and points at the first row's 16 values before
+// swizzling. `a` and `d` must be left alone until wait_for_wgmma.
+template <DType T, int Tiles>
+TQ_PTX void wgmma(float (&d)[Tiles][4], const uint32_t (&a)[4], const void* b) {
+  static_assert(Tiles == 2 || (Tiles % 4 == 0 && Tiles <= 20));
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRowStride = uint64_t{1024 / 16} << 32;
+  [[maybe_unused]] const uint64_t descriptor =
+      kSwizzle128 | kEightRowStride | (shared_address(b) & 0x3ffff) / 16;
+  TQ_WGMMA(16, "{%8, %9, %10, %11}, %12");
+  TQ_WGMMA(32, "{%16, %17, %18, %19}, %20");
+  TQ_WGMMA(64, "{%32, %33, %34, %35}, %36");
+  TQ_WGMMA(96, "{%48, %49, %50, %51}, %52");
+  TQ_WGMMA(128, "{%64, %65, %66, %67}, %68");
+  TQ_WGMMA(160, "{%80, %81, %82, %83}, %84");
+}
+
+}  // namespace tq::cuda::ptx

@@ -1,0 +1,67 @@
+"""Loads the CUDA library where it can run, and says why where it cannot."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchqkern import _cuda_probes
+from torchqkern._cuda_hooks import Hooks
+
+LIBRARY_PATH = Path(__file__).with_name("_C_cuda.abi3.so")
+_CHECKED_ON = "only compiled"
+
+
+@cache
+def _load() -> Hooks | str:
+    """The library, or the reason why there is none. Does not start CUDA."""
+    if not LIBRARY_PATH.is_file():
+        return "this build of torchqkern is for CPU alone; build it again with nvcc on PATH"
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is not a CUDA build"
+    try:
+        torch.ops.load_library(str(LIBRARY_PATH))
+    except OSError as error:
+        return f"{LIBRARY_PATH} does not load: {error.__cause__ or error}"
+    return Hooks(LIBRARY_PATH)
+
+
+def load() -> None:
+    """Registers the CUDA kernels if they can run here. The schemas must be registered."""
+    _load()
+
+
+def hooks() -> Hooks:
+    """Raises, with the reason, if the CUDA kernels are not loaded."""
+    loaded = _load()
+    if isinstance(loaded, str):
+        raise RuntimeError(f"torchqkern cannot use CUDA: {loaded}")
+    return loaded
+
+
+def _describe_device(index: int) -> str:
+    try:
+        state = f"{hooks().level(index)} kernels"
+    except RuntimeError as error:
+        state = str(error)
+    return f"cuda:{index} {torch.cuda.get_device_name(index)}: {state}"
+
+
+def describe() -> dict[str, Any]:
+    loaded = _load()
+    state: dict[str, Any]
+    if isinstance(loaded, str):
+        state = {"available": False, "reason": loaded}
+    elif not torch.cuda.is_available():
+        state = {"available": False, "reason": "torch finds no GPU"}
+    else:
+        devices = [_describe_device(index) for index in range(torch.cuda.device_count())]
+        state = {"available": True, "devices": devices}
+    return {"built": LIBRARY_PATH.is_file(), **state, "checked_on": _CHECKED_ON}
+
+
+def check_primitives(device: torch.device) -> list[tuple[str, bool]]:
+    """For each primitive that the device has, whether it behaves as the emulator's."""
+    found = _cuda_probes.digests(hooks(), device)
+    return [(name, digest == _cuda_probes.RECORDED[name]) for name, digest in found.items()]

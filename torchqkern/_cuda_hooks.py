@@ -1,0 +1,72 @@
+"""The private entry points of csrc/cuda/hooks.cpp, in the CUDA library or in the emulator."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one matmul runs: a block computes `tokens` x `rows`, over 1/`splits` of K."""
+
+    tiling: int
+    splits: int
+    engine: str
+    tokens: int
+    rows: int
+
+    def __str__(self) -> str:
+        return f"{self.engine} {self.tokens}x{self.rows}/{self.splits}"
+
+
+class Hooks:
+    def __init__(self, path: Path) -> None:
+        self._library = ctypes.CDLL(str(path))
+
+    def call(self, name: str, *arguments: object) -> str:
+        """Calls a function that gives text, which begins with "!" if it is an error."""
+
+        def convert(argument: object) -> object:
+            if isinstance(argument, Tensor):
+                return ctypes.c_void_p(argument.data_ptr())
+            return argument.encode() if isinstance(argument, str) else argument
+
+        function = getattr(self._library, name)
+        function.restype = ctypes.c_char_p
+        text: str = function(*map(convert, arguments)).decode()
+        if text.startswith("!"):
+            raise RuntimeError(text[1:])
+        return text
+
+    def level(self, index: int) -> str:
+        """The instructions in the code that runs on a device: sm75, sm80, sm90 or sm90a."""
+        return self.call("tq_cuda_level", index)
+
+    def plans(
+        self, index: int, format: str, rows: int, columns: int, tokens: int
+    ) -> tuple[Plan, list[Plan]]:
+        """The planner's choice, and every plan that the device can run."""
+        lines = self.call("tq_cuda_plans", index, format, rows, columns, tokens).splitlines()
+        chosen, *possible = (
+            Plan(int(words[0]), int(words[1]), words[2], int(words[3]), int(words[4]))
+            for words in map(str.split, lines)
+        )
+        return chosen, possible
+
+    @contextmanager
+    def forcing(self, plan: Plan, prefetch: int = 64) -> Iterator[None]:
+        """Makes this thread's 16-bit matmuls use `plan`."""
+        self._library.tq_cuda_force_plan(plan.tiling, plan.splits, prefetch)
+        try:
+            yield
+        finally:
+            self._library.tq_cuda_force_plan(-1, 0, 0)
+
+    def probe(self, index: int, stream: int, name: str, words: Tensor, output: Tensor) -> bool:
+        """Runs one primitive, unless the device lacks it."""
+        handle = ctypes.c_void_p(stream)
+        return self.call("tq_cuda_probe", index, handle, name, words, output) == "ran"
