@@ -13,6 +13,7 @@
 
 #include "common/dtype.h"
 #include "common/formats.h"
+#include "common/text.h"
 
 // Raises RuntimeError in Python, with the arguments after `condition` streamed into its message.
 #define TQ_CHECK(condition, ...)   \
@@ -84,7 +85,8 @@ inline DType parse_dtype(ScalarType type, const char* argument) {
 }
 
 // Whether `activations` asks for int8; `fallback` answers for None.
-inline bool wants_int8(const std::optional<std::string>& activations, bool fallback) {
+template <class String>
+bool wants_int8(const std::optional<String>& activations, bool fallback) {
   if (!activations) return fallback;
   TQ_CHECK(*activations == "int8" || *activations == "float",
            "activations must be 'int8', 'float' or None, got '", *activations, "'");

@@ -1,0 +1,81 @@
+// What an instruction set offers to the drivers. This is the whole boundary between code that is
+// compiled once and the code in kernels/, which is compiled once per instruction set.
+#pragma once
+
+#include <cstdint>
+
+#include "common/dtype.h"
+#include "common/formats.h"
+#include "cpu/layout.h"
+
+namespace tq::cpu {
+
+// A tile is the panels and tokens whose sums a kernel keeps in registers.
+inline constexpr int kMaxTilePanels = 2;
+inline constexpr int kMaxTileRows = kMaxTilePanels * kPanelRows;
+inline constexpr int kMaxTileTokens = 12;
+inline constexpr int kMaxDecodeTokens = 4;
+
+// A chunk is the stretch of a row that one kernel call covers; an expanded one fits in L1.
+inline constexpr int kMaxChunk = 512;
+inline constexpr int kMaxExpandedBytes = 32 * 1024;
+
+// Packed bytes to bring into cache while a kernel computes: for every 32 weights of progress,
+// `lines` more cache lines of each panel.
+struct Lookahead {
+  const uint8_t* panels[kMaxTilePanels];
+  int lines;
+};
+
+// The kernels for one format and one kind of activations. `x` is one chunk of consecutive tokens,
+// `token_bytes` apart, and results are added to `sums`, which is (tokens, tile_panels * 16).
+struct Product {
+  using Prepare = void (*)(const float* x, int blocks, uint8_t* prepared);
+  using Decode = void (*)(const uint8_t* panel, int blocks, const uint8_t* x, float* sums);
+  using Expand = void (*)(const uint8_t* const* panels, int blocks, void* expanded);
+  using Prefill = void (*)(const void* expanded, int blocks, const uint8_t* x, float* sums,
+                           const Lookahead& ahead);
+
+  int block;  // weights in a block, as these kernels count them
+  int chunk;  // weights in a chunk
+  int token_bytes;
+  int tile_panels;
+  int tile_tokens;
+  int decode_tokens;
+  Prepare prepare;                  // one token's chunk, into the form that the kernels read
+  Decode decode[kMaxDecodeTokens];  // [tokens - 1]: straight from the packed bytes of one panel
+  Expand expand;                    // unpacks a tile's chunk once, for many calls of `prefill`
+  Prefill prefill[kMaxTileTokens];  // [tokens - 1]
+};
+
+struct FormatKernels {
+  using Rearrange = void (*)(uint8_t* block);
+
+  Fields fields[3];
+  Rearrange to_packed;     // if not null, moves bits within a block after it was interleaved
+  Rearrange to_canonical;  // its inverse
+  Product floats;          // its `expand` writes the weights as floats, (chunk, tile rows)
+  Product int8;
+};
+
+// Rows of sums on their way to the output: y = sums * scales + bias.
+struct Finish {
+  const float* sums;
+  int64_t sums_stride;
+  const float* scales;  // (columns,) or null
+  const float* bias;    // (columns,) or null
+  int64_t rows;
+  int64_t columns;
+  void* y;
+  int64_t y_stride;
+  DType dtype;
+};
+
+struct KernelTable {
+  const FormatKernels& (*format)(FormatId);
+  void (*to_floats)(const void* x, DType dtype, int64_t count, float* out);
+  void (*finish)(const Finish&);
+  void (*encode_blocks)(FormatId, const float* weights, int64_t blocks, uint8_t* data);
+};
+
+}  // namespace tq::cpu

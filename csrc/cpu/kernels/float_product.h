@@ -1,0 +1,166 @@
+// Weights times FP32 activations: the weight-only mode.
+//
+// Decode turns a step of codes into four vectors of floats and uses them at once. Prefill expands a
+// chunk into L1 as floats, and then one kernel, a plain outer product, serves every format. Each
+// chunk is summed from zero, which keeps rounding error from growing with the row's length.
+#pragma once
+
+#include "cpu/kernels/int8_activations.h"
+#include "cpu/kernels/tile.h"
+
+namespace tq::TQ_ISA {
+
+inline constexpr int kFloatChunk = 256;
+static_assert(kFloatChunk * kTileRows * sizeof(float) <= cpu::kMaxExpandedBytes);
+
+// Gives the weights of one group, divided by kCorrection. Products of a code and its scales are
+// exact in FP32, so there is at most one rounding, and the result is GGML's to the bit.
+template <class F>
+struct GroupValues {
+  static constexpr Scheme S = F::kScheme;
+  static constexpr float kCorrection = 1;
+  Block block;
+  unsigned first_step;
+  F32 scale, minimum;
+
+  TQ_INLINE GroupValues(Block b, unsigned g)
+      : block(b), first_step(g * S.group_steps), scale(F::scale(b)), minimum{} {
+    if constexpr (S.has_minimum) minimum = F::minimum(b);
+    if constexpr (S.has_group_scales) {
+      scale *= convert<F32>(signed_byte(F::group_scales(b, g / 4), g % 4));
+      if constexpr (S.has_minimum) {
+        minimum *= -convert<F32>(signed_byte(F::group_minimums(b, g / 4), g % 4));
+      }
+    }
+  }
+
+  TQ_INLINE void get(unsigned step, F32 (&values)[4]) const {
+    const U32 codes = subtract_bytes(F::codes(block, first_step | step), S.offset);
+    TQ_UNROLL for (int i = 0; i < 4; ++i) {
+      const F32 code = convert<F32>(signed_byte(codes, i));
+      values[i] = S.has_minimum ? fma(code, scale, minimum) : code * scale;
+    }
+  }
+};
+
+template <class F>
+  requires requires { typename F::Element; }
+struct GroupValues<F> {
+  static constexpr float kCorrection = Decoder<typename F::Element>::kCorrection;
+  Block block;
+
+  TQ_INLINE GroupValues(Block b, unsigned) : block(b) {}
+  TQ_INLINE void get(unsigned step, F32 (&values)[4]) const {
+    Decoder<typename F::Element>::decode(F::elements(block, step), values);
+  }
+};
+
+template <int kBlock>
+void copy_activations(const float* x, int blocks, uint8_t* prepared) {
+  __builtin_memcpy(prepared, x, sizeof(float) * kBlock * blocks);
+}
+
+// For int8 activations on weights that no byte can hold: the same rounding, kept as floats.
+template <int kBlock>
+void round_activations(const float* x, int blocks, uint8_t* prepared) {
+  auto* out = reinterpret_cast<float*>(prepared);
+  for (int b = 0; b < blocks; ++b, x += kBlock, out += kBlock) {
+    const Rounding rounding = block_rounding<kBlock>(x);
+    for (int i = 0; i < kBlock; i += kLanes) {
+      store(out + i, convert<F32>(rounding.codes(x + i)) * rounding.scale);
+    }
+  }
+}
+
+template <class F, int kTokens>
+void decode_floats(const uint8_t* panel, int blocks, const uint8_t* prepared, float* sums) {
+  constexpr Scheme S = F::kScheme;
+  constexpr int kChains = kTokens == 1 ? 4 : 2;  // sums a token, to cover the FMA's latency
+  TQ_NO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    const auto* x = reinterpret_cast<const float*>(prepared);
+    F32 chains[kTokens][kChains] = {};
+    for (int b = 0; b < blocks; ++b) {
+      const uint8_t* block = panel + b * kPackedBytes<F>;
+      TQ_NO_UNROLL for (int g = 0; g < S.groups; ++g) {
+        prefetch_stream<F, kPanelVectors * S.groups>(block, v * S.groups + g);
+        const GroupValues<F> group({block, v * kLanes}, g);
+        TQ_UNROLL for (int step = 0; step < S.group_steps; ++step, x += 4) {
+          F32 values[4];
+          group.get(step, values);
+          TQ_UNROLL for (int i = 0; i < 4; ++i) {
+            TQ_UNROLL for (int t = 0; t < kTokens; ++t) {
+              F32& chain = chains[t][i % kChains];
+              chain = fma(values[i], splat(x[t * kFloatChunk + i]), chain);
+            }
+          }
+        }
+      }
+    }
+    TQ_UNROLL for (int t = 0; t < kTokens; ++t) {
+      F32 total = chains[t][0];
+      TQ_UNROLL for (int c = 1; c < kChains; ++c) total += chains[t][c];
+      float* out = sums + t * kTileRows + v * kLanes;
+      store(out, load<F32>(out) + total * GroupValues<F>::kCorrection);
+    }
+  }
+}
+
+template <class F>
+void expand_floats(const uint8_t* const* panels, int blocks, void* __restrict expanded) {
+  constexpr Scheme S = F::kScheme;
+  TQ_NO_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+    float* out = static_cast<float*>(expanded) + v * kLanes;
+    for (int b = 0; b < blocks; ++b) {
+      TQ_NO_UNROLL for (int g = 0; g < S.groups; ++g) {
+        const GroupValues<F> group(tile_block<F>(panels, b, v), g);
+        TQ_UNROLL for (int step = 0; step < S.group_steps; ++step) {
+          F32 values[4];
+          group.get(step, values);
+          TQ_UNROLL for (int i = 0; i < 4; ++i, out += kTileRows) {
+            store(out, values[i] * GroupValues<F>::kCorrection);
+          }
+        }
+      }
+    }
+  }
+}
+
+template <int kBlock, int kTokens>
+void prefill_floats(const void* expanded, int blocks, const uint8_t* prepared, float* sums,
+                    const cpu::Lookahead& ahead) {
+  const auto* w = static_cast<const F32*>(expanded);
+  const auto* x = reinterpret_cast<const float*>(prepared);
+  Fetcher fetcher(ahead);
+  F32 totals[kTokens][kTileVectors] = {};
+  for (int start = 0; start < blocks * kBlock; start += 32) {
+    fetcher.advance();
+    _Pragma("GCC unroll 2") for (int k = 0; k < 32; ++k, ++x, w += kTileVectors) {
+      for_each_sum(totals, [&](int t, int v) TQ_INLINE_LAMBDA {
+        totals[t][v] = fma(w[v], splat(x[t * kFloatChunk]), totals[t][v]);
+      });
+    }
+  }
+  for_each_sum(totals, [&](int t, int v) TQ_INLINE_LAMBDA {
+    float* out = sums + t * kTileRows + v * kLanes;
+    store(out, load<F32>(out) + totals[t][v]);
+  });
+}
+
+template <class F>
+constexpr cpu::Product float_product() {
+  constexpr int kBlock = F::kScheme.block;
+  cpu::Product product{.block = kBlock,
+                       .chunk = kFloatChunk,
+                       .token_bytes = kFloatChunk * sizeof(float),
+                       .tile_panels = kTilePanels,
+                       .tile_tokens = kFloatTileTokens,
+                       .decode_tokens = kDecodeTokens,
+                       .prepare = copy_activations<kBlock>,
+                       .expand = expand_floats<F>};
+  for_each_count<kDecodeTokens>([&]<int n> { product.decode[n - 1] = decode_floats<F, n>; });
+  for_each_count<kFloatTileTokens>(
+      [&]<int n> { product.prefill[n - 1] = prefill_floats<kBlock, n>; });
+  return product;
+}
+
+}  // namespace tq::TQ_ISA

@@ -1,0 +1,125 @@
+// AVX2 with FMA and F16C: a panel's 16 rows are two vectors.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/kernels/scheme.h"
+#include "cpu/kernels/vector.h"
+
+namespace tq::avx2 {
+
+// 16 registers: two weight vectors by four tokens of integer sums, or by six of float sums.
+inline constexpr int kTileVectors = 2;
+inline constexpr int kInt8TileTokens = 4;
+inline constexpr int kFloatTileTokens = 6;
+inline constexpr int kDecodeTokens = 4;
+
+TQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+TQ_INLINE I32 round_to_int(F32 v) { return I32(_mm256_cvtps_epi32(v)); }
+TQ_INLINE F32 from_halves(Shorts v) { return _mm256_cvtph_ps(__m128i(v)); }
+TQ_INLINE Shorts to_halves(F32 v) { return Shorts(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+TQ_INLINE U32 widen(Shorts v) { return U32(_mm256_cvtepu16_epi32(__m128i(v))); }
+TQ_INLINE U32 widen(Bytes v) { return U32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(int64_t(v)))); }
+
+TQ_INLINE __m128i lower(__m256i v) { return _mm256_castsi256_si128(v); }
+TQ_INLINE __m128i upper(__m256i v) { return _mm256_extracti128_si256(v, 1); }
+
+TQ_INLINE Shorts low_shorts(U32 v) {
+  return Shorts(_mm_packus_epi32(lower(__m256i(v)), upper(__m256i(v))));
+}
+
+TQ_INLINE Bytes low_bytes(I32 v) {
+  const __m128i shorts = _mm_packs_epi32(lower(__m256i(v)), upper(__m256i(v)));
+  return Bytes(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+
+TQ_INLINE U32 look_up(const int8_t (&table)[16], U32 indices) {
+  const __m256i entries = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return U32(_mm256_shuffle_epi8(entries, __m256i(indices)));
+}
+
+// Stops the compiler from regrouping a chain of additions into a tree, which would spill.
+TQ_INLINE I32 pinned(I32 v) {
+  asm("" : "+x"(v));
+  return v;
+}
+
+TQ_INLINE I32 pair_products(U32 a, U32 b) { return I32(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+TQ_INLINE I32 add_pair_products(I32 sum, U32 a, U32 b) { return pinned(sum + pair_products(a, b)); }
+
+// See Dot in portable.h. vpmaddubsw leaves two int16 in a lane, and a run adds those up as they
+// are, widening once at its end. The additions may wrap on the way: only the run's final value,
+// in which `start` has cancelled the offset, has to fit.
+template <Scheme S>
+struct Dot {
+  static constexpr int kStepsThatFit = INT16_MAX / (2 * S.magnitude * kMaxActivation);
+  static constexpr int kRunSteps = kStepsThatFit >= S.group_steps ? S.group_steps : 4;
+  static constexpr int kOffset = S.offset;
+  static_assert(kRunSteps <= kStepsThatFit);
+
+  static TQ_INLINE int32_t start(int low_pairs, int high_pairs) {
+    return uint16_t(-kOffset * low_pairs) | uint32_t(-kOffset * high_pairs) << 16;
+  }
+  static TQ_INLINE U32 operand(U32 codes) { return codes; }
+  static TQ_INLINE I32 first(U32 operand, U32 x) {
+    return I32(_mm256_maddubs_epi16(__m256i(operand), __m256i(x)));
+  }
+  static TQ_INLINE I32 add(I32 run, U32 operand, U32 x) {
+    return pinned(I32(U16(run) + U16(first(operand, x))));
+  }
+  static TQ_INLINE I32 total(I32 run) { return pair_products(U32(run), U32{} + 0x00010001u); }
+  static TQ_INLINE I32 multiplier(U32 scales, int index) {
+    const U32 to_high_bytes = U32{0, 4, 8, 12, 0, 4, 8, 12} * 0x01000100u + index * 0x01000100u;
+    return I32(I16(_mm256_shuffle_epi8(__m256i(scales), __m256i(to_high_bytes))) >> 8);
+  }
+  static TQ_INLINE I32 add_scaled(I32 sum, I32 run, I32 multiplier) {
+    return add_pair_products(sum, U32(run), U32(multiplier));
+  }
+};
+
+// Full bytes would saturate int16, so they use code * x = |code| * (x * sign(code)), and widen at
+// every step. |-128| is right as an unsigned byte, and x is never -128.
+template <Scheme S>
+  requires(S.is_signed)
+struct Dot<S> {
+  static constexpr int kRunSteps = S.group_steps;
+  static constexpr int kOffset = 0;
+  static_assert(2 * S.magnitude * kMaxActivation <= INT16_MAX);
+
+  static TQ_INLINE U32 operand(U32 codes) { return codes; }
+  static TQ_INLINE I32 first(U32 operand, U32 x) {
+    const __m256i codes = __m256i(operand);
+    const __m256i pairs =
+        _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(__m256i(x), codes));
+    return pair_products(U32(pairs), U32{} + 0x00010001u);
+  }
+  static TQ_INLINE I32 add(I32 run, U32 operand, U32 x) { return pinned(run + first(operand, x)); }
+  static TQ_INLINE I32 total(I32 run) { return run; }
+  static TQ_INLINE I32 multiplier(U32 scales, int index) { return signed_byte(scales, index); }
+  static TQ_INLINE I32 add_scaled(I32 sum, I32 run, I32 multiplier) {
+    return pinned(sum + run * multiplier);
+  }
+};
+
+// See Decoder in portable.h. Codes become FP16 by moving bits, and F16C widens subnormals at full
+// speed, whatever the flush-to-zero mode.
+template <class M>
+struct Decoder {
+  static constexpr float kCorrection = M::kHalfCorrection;
+
+  static TQ_INLINE void decode(U32 codes, F32 (&values)[4]) {
+    // From four codes in each row, to codes 0 and 1 of all rows and then codes 2 and 3.
+    const U16 order{0x100, 0x504, 0x908, 0xd0c, 0x302, 0x706, 0xb0a, 0xf0e,
+                    0x100, 0x504, 0x908, 0xd0c, 0x302, 0x706, 0xb0a, 0xf0e};
+    const U16 pairs =
+        U16(_mm256_permute4x64_epi64(_mm256_shuffle_epi8(__m256i(codes), __m256i(order)), 0xd8));
+    const __m256i even = __m256i(M::as_halves(pairs << (16 - M::kBits)));
+    const __m256i odd = __m256i(M::as_halves(pairs << (8 - M::kBits)));
+    values[0] = _mm256_cvtph_ps(lower(even));
+    values[1] = _mm256_cvtph_ps(lower(odd));
+    values[2] = _mm256_cvtph_ps(upper(even));
+    values[3] = _mm256_cvtph_ps(upper(odd));
+  }
+};
+
+}  // namespace tq::avx2
