@@ -1,1 +1,21 @@
 """llama.cpp-class quantized inference inside PyTorch."""
+
+from torchqkern import _aten, nn  # noqa: F401  (_aten registers its handlers)
+from torchqkern._convert import QuantizeReport, quantize_
+from torchqkern._functional import linear
+from torchqkern._info import __version__, info
+from torchqkern._plain import from_plain, to_plain
+from torchqkern._tensor import QuantTensor, quantize
+
+__all__ = [
+    "QuantTensor",
+    "QuantizeReport",
+    "__version__",
+    "from_plain",
+    "info",
+    "linear",
+    "nn",
+    "quantize",
+    "quantize_",
+    "to_plain",
+]

@@ -1,0 +1,52 @@
+"""Fixtures for the back ends. A test that takes one runs on each that this machine has."""
+
+import contextlib
+
+import hypothesis
+import pytest
+import torch
+from support import BACKENDS, DEVICES, FPX
+
+from torchqkern import _native
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def _lacks_kernels(params):
+    on_cuda = "cuda" in (params.get("device"), params.get("backend"))
+    return on_cuda and (
+        params.get("format", FPX[0]) not in FPX or params.get("activations") == "int8"
+    )
+
+
+def pytest_collection_modifyitems(items):
+    """CUDA has FPx formats and float activations alone, so the other pairings are no tests."""
+    items[:] = [
+        i for i in items if not (hasattr(i, "callspec") and _lacks_kernels(i.callspec.params))
+    ]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """The CPU on its best instruction set, and CUDA."""
+    return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture(params=_native.cpu_isas())
+def isa(request):
+    with _native.using_cpu_isa(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Each CPU instruction set in turn, and CUDA; gives the device to put tensors on."""
+    on_cuda = request.param == "cuda"
+    with contextlib.nullcontext() if on_cuda else _native.using_cpu_isa(request.param):
+        yield torch.empty(0, device="cuda" if on_cuda else "cpu").device

@@ -1,0 +1,89 @@
+"""The lists that tests are parametrized over, and the helpers that they share."""
+
+import ctypes
+import mmap
+
+import pytest
+import torch
+
+import torchqkern as tq
+from torchqkern import _native, reference
+from torchqkern._check import error_bound, relative_error
+from torchqkern._formats import FPX, GGML, lookup
+from torchqkern._tensor import from_canonical
+
+FORMATS = GGML + FPX
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
+BACKENDS = _native.cpu_isas() + DEVICES[1:]
+
+every_format = pytest.mark.parametrize("format", FORMATS)
+# For behaviour that does not depend on the kernel: one format without scales, and one with.
+both_kinds = pytest.mark.parametrize("format", ["q4_0", "fp6_e3m2"])
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["f32", "bf16", "f16"])
+both_modes = pytest.mark.parametrize("activations", ["float", "int8"])
+needs_cuda = pytest.mark.skipif("cuda" not in DEVICES, reason="needs a CUDA device")
+
+# Where each block keeps its FP16 scales.
+_HALF_OFFSETS = {
+    **dict.fromkeys(["q4_0", "q5_0", "q8_0", "iq4_nl", "iq4_xs"], (0,)),
+    **dict.fromkeys(["q4_1", "q5_1", "q4_k", "q5_k"], (0, 2)),
+    **{"q2_k": (80, 82), "q3_k": (108,), "q6_k": (208,), "mxfp4": ()},
+}
+
+
+def random_canonical(format, *shape):
+    """(data, scales) of random bits, so that every code occurs, with moderate finite scales."""
+    spec = lookup(format)
+    *rows, in_features = shape
+    data = torch.randint(256, (*rows, spec.row_bytes(in_features)), dtype=torch.uint8)
+    if spec.is_fpx:
+        if unused := -in_features * spec.block_bits % 8:
+            data[..., -1] >>= unused
+        return data, (torch.rand(rows) + 0.5) / 16
+    block_bytes = spec.row_bytes(spec.block)
+    blocks = data.view(*rows, in_features // spec.block, block_bytes)
+    for offset in _HALF_OFFSETS[format]:
+        halves = (torch.randn(*blocks.shape[:-1], 1) / 1024).half()
+        blocks[..., offset : offset + 2] = halves.view(torch.uint8)
+    if format == "mxfp4":
+        blocks[..., 0] = 120 + blocks[..., 0] % 4
+    return data, torch.empty(*rows[:-1], 0)
+
+
+def random_weight(format, *shape, device="cpu", dtype=torch.float32):
+    """A QuantTensor of random bits, and its values in float64 as the reference decodes them."""
+    data, scales = random_canonical(format, *shape)
+    weight = from_canonical(data, scales, lookup(format), shape[-1], dtype, torch.device(device))
+    return weight, reference.dequantize(data, scales, format, shape[-1], torch.float64).to(device)
+
+
+def quant_linear(format, device="cpu", in_features=64, out_features=40, **options):
+    linear = torch.nn.Linear(in_features, out_features, device=device, **options)
+    return tq.nn.QuantLinear.from_linear(linear, format)
+
+
+def assert_near(actual, expected, activations="float", slack=1):
+    """Within the documented bound on the relative L2 error, for `actual`'s dtype."""
+    assert actual.shape == expected.shape
+    assert relative_error(actual, expected) <= slack * error_bound(actual.dtype, activations)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def error_of(function, *args, **kwargs):
+    """The error that the call raises, as text for a snapshot."""
+    with pytest.raises(Exception) as caught:
+        function(*args, **kwargs)
+    return f"{caught.type.__name__}: {caught.value}"
+
+
+def before_guard_page(tensor):
+    """A copy of `tensor` whose last byte is followed by a page that faults when touched."""
+    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    guard = ctypes.c_void_p(memory.data_ptr() + size)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)

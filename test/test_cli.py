@@ -1,0 +1,79 @@
+"""The command line, tq.info(), and loading the library."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchqkern as tq
+from torchqkern import _check, _native, cli
+
+PACKAGE = Path(tq.__file__).parent
+
+
+def python(*args, cwd=PACKAGE.parent, **environment):
+    command = [sys.executable, *args]
+    env = os.environ | environment
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
+
+
+def test_info_names_the_instruction_set_in_use(isa, capsys):
+    assert tq.info()["cpu"]["isa"] == isa
+    assert cli.main(["info"]) == 0
+    assert f"\n  isa: {isa}\n" in capsys.readouterr().out
+
+
+def test_the_environment_chooses_the_instruction_set():
+    done = python("-m", "torchqkern", "info", "--json", TORCHQKERN_ISA="Portable")
+    assert json.loads(done.stdout)["cpu"]["isa"] == "portable"
+    done = python("-m", "torchqkern", "info", TORCHQKERN_ISA="sse9")
+    assert done.returncode == 1
+    assert "TORCHQKERN_ISA must be an instruction set that this CPU runs: portable" in done.stderr
+
+
+def test_import_picks_the_best_instruction_set_and_needs_torch_alone():
+    code = "import sys, torchqkern as tq; print(tq.info()['cpu']['isa'], *sys.modules)"
+    isa, *modules = python("-c", code, TORCHQKERN_ISA="").stdout.split()
+    assert isa == _native.cpu_isas()[-1]
+    assert not {"transformers", "gguf", "torch._dynamo"} & set(modules)
+
+
+@pytest.mark.parametrize(("content", "message"), [(None, "is not built"), (b"?", "does not load")])
+def test_a_missing_or_broken_library_says_how_to_build(content, message, tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "torchqkern", ignore=shutil.ignore_patterns("*.so"))
+    if content:
+        (tmp_path / "torchqkern" / "_C.abi3.so").write_bytes(content)
+    last_line = python("-c", "import torchqkern", cwd=tmp_path).stderr.splitlines()[-1]
+    assert re.match(f"ImportError: .*{message}.*pip install", last_line)
+
+
+def test_check_passes(device, capsys):
+    status = cli.main(["check", "--device", device.type])
+    out = capsys.readouterr().out
+    assert status == 0, out
+    for backend in _native.cpu_isas() if device.type == "cpu" else ["cuda"]:
+        assert re.search(rf"^{backend} +linear +ok", out, re.MULTILINE)
+
+
+@pytest.mark.parametrize("fault", [lambda y: y * 1.001, lambda y: y * torch.nan, lambda y: y[9]])
+def test_check_fails_on_a_wrong_kernel(fault, capsys, monkeypatch):
+    monkeypatch.setattr(_check, "linear", lambda *a, **kw: fault(tq.linear(*a, **kw)))
+    monkeypatch.setattr(_check, "GGML", ("q4_k",))
+    monkeypatch.setattr(_check, "FPX", ())
+    assert cli.main(["check"]) == 1
+    assert re.search(r"linear +FAILED.*\n +q4_k", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("tpu", "must be cpu, cuda or"), ("cuda:99", "cuda:99 is not there")]
+)
+def test_check_refuses_a_device_that_is_not_there(name, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["check", "--device", name])
+    assert message in capsys.readouterr().err

@@ -1,0 +1,78 @@
+"""What is saved. The files in data/ were written by release 0.1: never write them again."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_same, both_kinds, quant_linear
+
+import torchqkern as tq
+
+DATA = Path(__file__).parent / "data"
+
+
+def stored_values():
+    """The weights in the stored files; q8_0, q4_0 and fp6 all hold them exactly."""
+    steps = torch.arange(3 * 32.0).view(3, 32)
+    return {
+        "0.weight": torch.cat([steps[:, :31] - 40, torch.full((3, 1), 127.0)], 1) / 64,
+        "1.weight": (steps % 16 - 8) / 4,
+        "2.weight": torch.tensor([[28, -0.0625, 1.25, 0, -7], [3.5, 3, -1, 0.5, 0.125]]),
+    }
+
+
+@pytest.mark.parametrize("name", ["state_dict_v1.pt", "plain_v1.pt"])
+def test_version_1_opens(name):
+    state = tq.from_plain(torch.load(DATA / name, weights_only=True))
+    assert [(w.format, w.dtype) for w in state.values()] == [
+        ("q8_0", torch.float32),
+        ("q4_0", torch.float16),
+        ("fp6_e3m2", torch.bfloat16),
+    ]
+    assert_same({key: w.dequantize(torch.float32) for key, w in state.items()}, stored_values())
+
+
+def test_a_later_version_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("torchqkern._tensor.STORED_VERSION", 99)
+        torch.save(quant_linear("q4_0").state_dict(), tmp_path / "future.pt")
+    with pytest.raises(ValueError, match=r"stored in version 99.*upgrade torchqkern"):
+        torch.load(tmp_path / "future.pt", weights_only=True)
+
+
+def test_a_file_holds_the_canonical_bytes(tmp_path):
+    weight = tq.quantize(torch.randn(40, 64), "q5_1")
+    torch.save(weight, tmp_path / "weight.pt")
+    assert weight.to_ggml().numpy().tobytes() in (tmp_path / "weight.pt").read_bytes()
+    for options in ({"mmap": True}, {"map_location": "meta"}):
+        assert torch.load(tmp_path / "weight.pt", **options).shape == (40, 64)
+
+
+@both_kinds
+def test_safetensors_takes_the_plain_form(format, device, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    source, target = quant_linear(format, device), quant_linear(format, device)
+    with pytest.raises(RuntimeError):
+        safetensors.save_file(source.state_dict(), tmp_path / "layer.safetensors")
+    safetensors.save_file(tq.to_plain(source.state_dict()), tmp_path / "layer.safetensors")
+    target.load_state_dict(tq.from_plain(safetensors.load_file(tmp_path / "layer.safetensors")))
+    x = torch.randn(3, 64, device=device)
+    assert_same(target(x), source(x))
+
+
+@pytest.mark.parametrize(
+    ("part", "damage", "message"),
+    [
+        ("data", lambda t: t[:, :-1], "48 bytes a row"),
+        ("scales", lambda t: t[:-1], "stored scales must be float32 of shape"),
+        ("scales", torch.Tensor.half, "stored scales must be float32 of shape"),
+        ("header", None, "lacks 'weight.quant_header'"),
+    ],
+)
+def test_damage_is_an_error(part, damage, message):
+    plain = tq.to_plain(quant_linear("fp6").state_dict())
+    value = plain.pop(f"weight.quant_{part}")
+    if damage:
+        plain[f"weight.quant_{part}"] = damage(value)
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        tq.from_plain(plain)

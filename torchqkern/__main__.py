@@ -1,0 +1,5 @@
+import sys
+
+from torchqkern.cli import main
+
+sys.exit(main())

@@ -1,0 +1,178 @@
+"""Runs every op that a device has against the reference, for `python -m torchqkern check`."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import product
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchqkern import _cuda, _native, reference
+from torchqkern._formats import FPX, GGML, lookup
+from torchqkern._functional import linear
+from torchqkern._ops.layout import FLOAT_DTYPES
+from torchqkern._ops.library import ops
+from torchqkern._tensor import QuantTensor, from_canonical
+
+# Ragged on purpose. The token counts reach the decode, small-batch and prefill kernels.
+_OUT_FEATURES = 275
+_TOKENS = (1, 3, 9, 70)
+
+# A case: what was run, its relative error, and the largest error allowed.
+Cases = Iterator[tuple[str, float, float]]
+
+
+@dataclass
+class Result:
+    """All the cases of one op on one back end."""
+
+    backend: str
+    name: str
+    cases: int = 0
+    worst: float = 0.0
+    failures: list[str] = field(default_factory=list)
+
+    @property
+    def summary(self) -> str:
+        error = f", largest relative error {self.worst:.1e}" if self.worst else ""
+        return f"{self.cases} {'case' if self.cases == 1 else 'cases'}{error}"
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The L2 norm of the difference over that of `expected`; infinite for a NaN or wrong shape."""
+    if actual.shape != expected.shape:
+        return math.inf
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    error = float((actual - expected).norm() / expected.norm().clamp_min(1e-300))
+    return math.inf if math.isnan(error) else error
+
+
+def error_bound(dtype: torch.dtype, activations: str) -> float:
+    """The relative error that one product may have on Gaussian input."""
+    return 1e-2 if activations == "int8" else max(1e-5, torch.finfo(dtype).eps / 2)
+
+
+def activation_modes(device: torch.device) -> tuple[str, ...]:
+    return ("float", "int8") if device.type == "cpu" else ("float",)
+
+
+def _activation_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
+    lacks_bf16 = device.type == "cuda" and _cuda.hooks().level(device.index) == "sm75"
+    return (torch.float32, torch.float16) if lacks_bf16 else FLOAT_DTYPES
+
+
+def _mismatch(actual: Tensor, expected: Tensor) -> float:
+    """The share of the elements that differ."""
+    if actual.shape != expected.shape:
+        return math.inf
+    return float((actual.cpu() != expected).double().mean())
+
+
+class _Sample:
+    """A Gaussian weight in one format: canonical on the CPU, and packed on the device."""
+
+    def __init__(self, format: str, device: torch.device, shape: tuple[int, ...]) -> None:
+        self.format, self.device, self.in_features = format, device, shape[-1]
+        self.generator = torch.Generator().manual_seed(0)
+        self.weight = self.randn(*shape)
+        self.data, self.scales = ops.quantize(self.weight, format)
+
+    def randn(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(dtype)
+
+    def packed(self, dtype: torch.dtype = torch.float32) -> QuantTensor:
+        spec = lookup(self.format)
+        return from_canonical(self.data, self.scales, spec, self.in_features, dtype, self.device)
+
+    def values(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return reference.dequantize(self.data, self.scales, self.format, self.in_features, dtype)
+
+
+def _matrix(format: str, device: torch.device) -> _Sample:
+    return _Sample(format, device, (_OUT_FEATURES, 333 if format in FPX else 768))
+
+
+def _quantize(format: str, device: torch.device) -> Cases:
+    sample = _matrix(format, device)
+    spec = lookup(format)
+    if spec.is_fpx:
+        data, scales = reference.quantize(sample.weight, format)
+        yield "codes", _mismatch(sample.data, data), 0
+        yield "scales", _mismatch(sample.scales, scales), 0
+    else:
+        # A Gaussian cannot be coded in b bits with an error under 2^-b; GGML's come within 2.5x.
+        bound = 2.5 * 2 ** -(spec.block_bits / spec.block)
+        yield "round trip", relative_error(sample.values(), sample.weight), bound
+
+
+def _pack(format: str, device: torch.device) -> Cases:
+    sample = _matrix(format, device)
+    yield "round trip", _mismatch(sample.packed()._canonical(), sample.data), 0
+
+
+def _dequantize(format: str, device: torch.device) -> Cases:
+    sample = _matrix(format, device)
+    for dtype in FLOAT_DTYPES:
+        yield str(dtype), _mismatch(sample.packed(dtype).dequantize(), sample.values(dtype)), 0
+
+
+def _embedding(format: str, device: torch.device) -> Cases:
+    sample = _matrix(format, device)
+    ids = torch.tensor([[0, _OUT_FEATURES - 1, 17], [17, 16, 15]])
+    rows = F.embedding(ids.to(device), sample.packed())
+    expected = reference.embedding(ids, sample.data, sample.scales, format, sample.in_features)
+    yield "rows", _mismatch(rows, expected), 0
+
+
+def _linear(format: str, device: torch.device) -> Cases:
+    sample = _matrix(format, device)
+    weight = sample.packed()
+    for dtype in _activation_dtypes(device):
+        x = sample.randn(max(_TOKENS), sample.in_features, dtype=dtype)
+        bias = sample.randn(_OUT_FEATURES, dtype=dtype)
+        expected = reference.linear(x.double(), sample.data, sample.scales, bias, format)
+        for mode, tokens in product(activation_modes(device), _TOKENS):
+            y = linear(x[:tokens].to(device), weight, bias.to(device), activations=mode)
+            error = relative_error(y, expected[:tokens])
+            yield f"{dtype}, {mode} activations, {tokens} tokens", error, error_bound(dtype, mode)
+
+
+Check = Callable[[str, torch.device], Cases]
+_EVERY_DEVICE: dict[str, Check] = {
+    "pack, unpack": _pack,
+    "dequantize": _dequantize,
+    "embedding": _embedding,
+    "linear": _linear,
+}
+_CPU_ONLY: dict[str, Check] = {"quantize": _quantize}
+
+
+def _run_checks(backend: str, device: torch.device) -> Iterator[Result]:
+    on_cpu = device.type == "cpu"
+    for name, check in (_EVERY_DEVICE | _CPU_ONLY if on_cpu else _EVERY_DEVICE).items():
+        result = Result(backend, name)
+        for format in GGML + FPX if on_cpu else FPX:
+            try:
+                for case, error, bound in check(format, device):
+                    result.cases += 1
+                    result.worst = max(result.worst, error)
+                    if error > bound:
+                        result.failures.append(f"{format}, {case}: {error:.2e} > {bound:.2e}")
+            except Exception as fault:  # one broken kernel must not hide the state of the rest
+                result.cases += 1
+                result.failures.append(f"{format}: {type(fault).__name__}: {fault}")
+        yield result
+
+
+def run(device: torch.device) -> Iterator[Result]:
+    """On a CPU, checks every instruction set that it has; on a GPU, its primitives come first."""
+    if device.type == "cuda":
+        for name, passed in _cuda.check_primitives(device):
+            yield Result("cuda", name, 1, failures=[] if passed else ["differs from its model"])
+        yield from _run_checks("cuda", device)
+    else:
+        for isa in _native.cpu_isas():
+            with _native.using_cpu_isa(isa):
+                yield from _run_checks(isa, device)

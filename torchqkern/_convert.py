@@ -1,0 +1,176 @@
+"""quantize_: quantizes the layers of a model in place."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from torchqkern._formats import Format, lookup
+from torchqkern._tensor import QuantTensor, quantize
+from torchqkern.nn import QuantLinear
+from torchqkern.nn.embedding import TiedEmbedding
+
+Filter = Callable[[nn.Module, str], bool]
+Commit = Callable[[], None]
+
+_QUANTIZED_CLASS: dict[type, type] = {nn.Linear: QuantLinear, nn.Embedding: TiedEmbedding}
+# What models call the layers beside their `experts` that decide how much each expert counts.
+_ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """What became of one weight. `format` is None if it stays in floating point."""
+
+    name: str
+    shape: tuple[int, ...]
+    format: str | None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class QuantizeReport:
+    """What `quantize_` did. The byte counts are those of all the model's parameters."""
+
+    layers: tuple[LayerReport, ...]
+    bytes_before: int
+    bytes_after: int
+
+    def __str__(self) -> str:
+        groups = defaultdict(list)
+        for layer in self.layers:
+            groups[layer.format or "float", layer.note].append(layer.name or "(the model)")
+        lines = [f"parameters: {_size(self.bytes_before)} -> {_size(self.bytes_after)}"]
+        for (format, note), names in groups.items():
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            lines.append(f"  {format}: {names[0]}{more}" + (f" ({note})" if note else ""))
+        return "\n".join(lines if groups else [*lines, "  no layer to quantize was found"])
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 1e6:,.1f} MB" if nbytes >= 1e6 else f"{nbytes / 1e3:.1f} kB"
+
+
+def _parameter_bytes(model: nn.Module) -> int:
+    return sum(p.nbytes for p in model.parameters() if not nn.parameter.is_lazy(p))
+
+
+def _fit(format: Format, in_features: int) -> tuple[str | None, str]:
+    """The format to use in place of `format`, as llama.cpp chooses it, and a note on why."""
+    if format.fits(in_features):
+        return format.name, ""
+    note = f"{format.name} needs in_features to be a multiple of {format.block}, got {in_features}"
+    fits = format.fallback is not None and lookup(format.fallback).fits(in_features)
+    return (format.fallback, note) if fits else (None, f"{note}; FPx formats fit")
+
+
+@contextmanager
+def _naming(layer: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, RuntimeError) as error:
+        kind = next(k for k in (TypeError, ValueError, RuntimeError) if isinstance(error, k))
+        raise kind(
+            f"cannot quantize {layer or 'the model'}, so the model is unchanged: {error}"
+        ) from error
+
+
+class _Plan:
+    """A model's quantized weights, made without touching it, and the steps that swap them in."""
+
+    def __init__(self, model: nn.Module, format: Format, filter: Filter | None) -> None:
+        self.format = format
+        self.modules = dict(model.named_modules())
+        self.layers: list[LayerReport] = []
+        self.commits: list[Commit] = []
+        self.holders: dict[Tensor, list[tuple[str, str]]] = defaultdict(list)
+        for name, module in self.modules.items():
+            for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                self.holders[parameter].append((name, key))
+        self.excluded = {
+            name
+            for name, module in self.modules.items()
+            if isinstance(module, nn.Linear) and filter is not None and not filter(module, name)
+        }
+        self.outcomes: dict[Tensor, tuple[str | None, str]] = {}
+
+    def add(self, name: str, module: nn.Module) -> None:
+        if isinstance(module, nn.Linear):
+            shape = (module.out_features, module.in_features)
+            self.layers.append(LayerReport(name, shape, *self._linear(name, module)))
+
+    def _is_router(self, name: str) -> bool:
+        path = name.split(".")
+        return any(
+            part in _ROUTER_NAMES and ".".join([*path[:depth], "experts"]) in self.modules
+            for depth, part in enumerate(path)
+        )
+
+    def _obstacle(self, name: str) -> str | None:
+        """Why the weight of this module cannot be quantized, if it cannot."""
+        module = self.modules[name]
+        if name in self.excluded:
+            return "left out by the filter"
+        if isinstance(module, nn.Embedding):
+            return None if module.max_norm is None else "max_norm rewrites the weight"
+        if type(module) is not nn.Linear:
+            return f"{type(module).__name__} may use its weight in ways of its own"
+        if "weight" not in module._parameters:
+            return "its weight is computed, not a parameter"
+        return "routers stay in floating point" if self._is_router(name) else None
+
+    def _linear(self, name: str, module: nn.Linear) -> tuple[str | None, str]:
+        if isinstance(held := module._parameters.get("weight"), QuantTensor):
+            return held.format, "already quantized"
+        if obstacle := self._obstacle(name):
+            return None, obstacle
+        if module.weight not in self.outcomes:
+            self.outcomes[module.weight] = self._shared_weight(name, module.weight)
+        return self.outcomes[module.weight]
+
+    def _shared_weight(self, name: str, weight: Tensor) -> tuple[str | None, str]:
+        """Quantizes `weight` once for all the modules that hold it, so that they stay tied."""
+        holders = self.holders[weight]
+        for other, key in holders:
+            if obstacle := self._obstacle(other) if key == "weight" else f"it is its {key}":
+                return None, f"tied to {other or 'the model'}: {obstacle}"
+        format, note = _fit(self.format, weight.shape[-1])
+        if format is None:
+            return None, note
+        with _naming(name):
+            quantized = nn.Parameter(quantize(weight, format), requires_grad=False)
+
+        def commit() -> None:
+            for holder, _ in holders:
+                module = self.modules[holder]
+                # A new class, not a new module, keeps its hooks and every reference to it.
+                module.__class__ = _QUANTIZED_CLASS.get(type(module), type(module))
+                module.weight = quantized
+
+        self.commits.append(commit)
+        tied = "one weight for " + ", ".join(n for n, _ in holders) if len(holders) > 1 else ""
+        return format, "; ".join(part for part in (note, tied) if part)
+
+
+def quantize_(model: nn.Module, format: str, filter: Filter | None = None) -> QuantizeReport:
+    """Quantizes the Linear layers of `model` in place.
+
+    `filter(module, name)` may leave a layer out by returning False. A weight that `format` does
+    not fit takes the nearest format that does, or stays in floating point; the report tells which.
+    If anything fails, the model is unchanged.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    if filter is not None and not callable(filter):
+        raise TypeError(
+            f"filter must be a function (module, name) -> bool or None, got {type(filter).__name__}"
+        )
+    before = _parameter_bytes(model)
+    plan = _Plan(model, lookup(format), filter)
+    for name, module in plan.modules.items():
+        plan.add(name, module)
+    for commit in plan.commits:
+        commit()
+    return QuantizeReport(tuple(plan.layers), before, _parameter_bytes(model))

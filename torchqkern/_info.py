@@ -1,0 +1,27 @@
+"""What this installation can run."""
+
+from typing import Any
+
+import torch
+
+from torchqkern import _cuda, _native
+from torchqkern._formats import FPX, GGML
+
+__version__ = "0.1.0"
+
+
+def info() -> dict[str, Any]:
+    """The versions, the back ends and what each has been checked on, and the formats."""
+    return {
+        "version": __version__,
+        "torch": str(torch.__version__),
+        "cpu": {
+            "name": _native.cpu_name(),
+            "isa": _native.cpu_isa(),
+            "isas": _native.cpu_isas(),
+            "threads": torch.get_num_threads(),
+            "checked_on": "AMD EPYC (Zen 5): portable, avx2, avx512",
+        },
+        "cuda": _cuda.describe(),
+        "formats": {"ggml": list(GGML), "fpx": list(FPX)},
+    }

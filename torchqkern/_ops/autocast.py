@@ -1,0 +1,31 @@
+"""Under torch.autocast, activations and biases take the autocast dtype. Scales never do."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchqkern._ops.layout import FLOAT_DTYPES
+from torchqkern._ops.library import LIBRARY, ops
+
+
+def _register(name: str, cast: set[str], device_type: str) -> None:
+    op = getattr(ops, name).default
+    positions = {i for i, argument in enumerate(op._schema.arguments) if argument.name in cast}
+    key = f"Autocast{device_type.upper()}"
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+
+    def convert(value: Tensor | None) -> Tensor | None:
+        if value is None or value.dtype not in FLOAT_DTYPES:
+            return value
+        return value.to(torch.get_autocast_dtype(device_type))
+
+    def kernel(*args: Any) -> Tensor:
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return op(*(convert(arg) if i in positions else arg for i, arg in enumerate(args)))
+
+    LIBRARY.impl(name, kernel, key)
+
+
+for _device_type in ("cpu", "cuda"):
+    _register("linear", {"x", "bias"}, _device_type)

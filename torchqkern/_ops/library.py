@@ -1,0 +1,8 @@
+"""The handle that Python-side registrations go through, once the native schemas are loaded."""
+
+import torch
+
+import torchqkern._native  # noqa: F401
+
+LIBRARY = torch.library.Library("torchqkern", "FRAGMENT")
+ops = torch.ops.torchqkern

@@ -1,0 +1,298 @@
+"""QuantTensor: a packed weight that poses as the float tensor it was made from."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchqkern._formats import GGML, Format, lookup
+from torchqkern._ops.autograd import call
+from torchqkern._ops.layout import FLOAT_DTYPES, check_device
+from torchqkern._ops.library import ops
+
+# Stored with every saved weight. Raise it when the stored form changes, and keep reading the old.
+STORED_VERSION = 1
+
+# What each supported aten op does to a QuantTensor; _aten.py fills it.
+ATEN_HANDLERS: dict[Any, Callable[..., Any]] = {}
+
+_linear_op = ops.linear.default
+
+
+def outside_inference_mode() -> AbstractContextManager[Any]:
+    """Weights outlive the mode they were made in, so none of their parts is an inference tensor."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
+
+def check_dtype(dtype: torch.dtype, name: str) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
+
+
+def _check_plain(value: object, name: str) -> None:
+    if isinstance(value, QuantTensor):
+        raise TypeError(f"{name} is already quantized, as {value.format}; call dequantize() first")
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got {value.layout}")
+
+
+class QuantTensor(Tensor):
+    """A frozen, quantized weight of shape (..., out_features, in_features).
+
+    Make one with `quantize` or `QuantTensor.from_ggml`. Its `dtype` is that of the float tensor
+    it stands for; changing it never touches the quantized values.
+    """
+
+    _packed: Tensor  # uint8, in the layout of its device
+    _scales: Tensor  # FP32
+    _description: tuple[str, int, int]  # format, out_features, in_features: as the ops take them
+
+    @staticmethod
+    def __new__(
+        cls: type[QuantTensor],
+        packed: Tensor,
+        scales: Tensor,
+        description: tuple[str, int, int],
+        dtype: torch.dtype,
+    ) -> QuantTensor:
+        shape = (*scales.shape[:-1], *description[1:])
+        with outside_inference_mode():
+            self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
+        torch._C._set_throw_on_mutable_data_ptr(self)  # the wrapper has no memory of its own
+        self._packed, self._scales, self._description = packed, scales, description
+        return self
+
+    @classmethod
+    def from_ggml(
+        cls, blocks: Tensor, format: str, dtype: torch.dtype = torch.float32
+    ) -> QuantTensor:
+        """From uint8 `blocks` of shape (..., out_features, bytes a row), as in a GGUF file."""
+        spec = lookup(format)
+        if spec.is_fpx:
+            raise ValueError(f"format must be one of GGML's, {', '.join(GGML)}; got {format!r}")
+        _check_plain(blocks, "blocks")
+        if blocks.dtype != torch.uint8:
+            raise TypeError(f"blocks must be uint8, got {blocks.dtype}")
+        block_bytes = spec.row_bytes(spec.block)
+        if blocks.dim() < 2 or blocks.shape[-1] % block_bytes:
+            raise ValueError(
+                f"blocks must have shape (..., out_features, a multiple of {block_bytes} bytes) "
+                f"for {spec.name}, got {tuple(blocks.shape)}"
+            )
+        scales = blocks.new_empty((*blocks.shape[:-2], 0), dtype=torch.float32)
+        in_features = blocks.shape[-1] // block_bytes * spec.block
+        return from_canonical(blocks, scales, spec, in_features, dtype, blocks.device)
+
+    def to_ggml(self) -> Tensor:
+        """The uint8 blocks, of shape (..., out_features, bytes a row), as in a GGUF file."""
+        if lookup(self.format).is_fpx:
+            raise ValueError(f"to_ggml needs a GGML format, and this tensor is {self.format}")
+        return self._canonical()
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The values as a plain tensor, in `dtype` or else in this tensor's own."""
+        dtype = self.dtype if dtype is None else dtype
+        check_dtype(dtype, "dtype")
+        return ops.dequantize(self._packed, self._scales, *self._description, dtype)
+
+    @property
+    def format(self) -> str:
+        return self._description[0]
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes really held."""
+        return self._packed.nbytes + self._scales.nbytes
+
+    def _canonical(self) -> Tensor:
+        return ops.unpack(self._packed, *self._description)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"QuantTensor(format={self.format!r}, shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"device='{self.device}')"
+        )
+
+    # Tensor's own versions of the following act on the wrapper alone, and would be lost.
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        if not isinstance(other, QuantTensor):
+            raise TypeError(
+                f"the data of a QuantTensor must be a QuantTensor, got {type(other).__name__}; "
+                f"assign torchqkern.quantize(tensor, {self.format!r})"
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self._packed, self._scales = other._packed, other._scales
+        self._description = other._description
+
+    def share_memory_(self) -> QuantTensor:
+        self._packed.share_memory_()
+        self._scales.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self._packed.is_shared()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> QuantTensor:
+        if id(self) not in memo:
+            with outside_inference_mode():
+                copy = QuantTensor(self._packed, self._scales, self._description, self.dtype)
+                copy.__dict__.update(deepcopy(self.__dict__, memo))
+            memo[id(self)] = copy
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        header = {**self._header(), "parameter": isinstance(self, torch.nn.Parameter)}
+        return _rebuild, (header, self._canonical(), self._scales.clone())
+
+    def _header(self) -> dict[str, Any]:
+        """With the canonical bytes and the scales, all that is stored of a weight."""
+        return {
+            "version": STORED_VERSION,
+            "format": self.format,
+            "in_features": self._description[2],
+            "dtype": str(self.dtype).removeprefix("torch."),
+        }
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["_packed", "_scales"], (self._description, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: tuple[Any, ...], size: Any, stride: Any
+    ) -> QuantTensor:
+        return QuantTensor(inner["_packed"], inner["_scales"], *context)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear:
+            return functional_linear(*args, **kwargs)
+        if func is F.embedding:
+            return _functional_embedding(*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+        if func in _MAY_UNFREEZE:
+            _keep_frozen(args[0])
+        return result
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in ATEN_HANDLERS:
+            return ATEN_HANDLERS[func](*args, **kwargs)
+        # Under inference_mode, composite ops such as `to` arrive here whole.
+        result = func.decompose(*args, **kwargs)
+        if result is NotImplemented:
+            raise unsupported(str(func), writes=func._schema.is_mutable)
+        return result
+
+
+_MAY_UNFREEZE = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+
+
+def _keep_frozen(weight: QuantTensor) -> None:
+    """Warns and does not raise, since Module.requires_grad_() asks this of every parameter."""
+    if weight.requires_grad:
+        weight.requires_grad = False
+        warnings.warn("a QuantTensor is frozen: its requires_grad stays False", stacklevel=3)
+
+
+def unsupported(what: str, writes: bool = False) -> NotImplementedError:
+    advice = "call dequantize() for a plain tensor"
+    if writes:
+        advice += "; to change a weight, change that tensor and copy_() it back"
+    return NotImplementedError(f"QuantTensor does not support {what}: {advice}")
+
+
+def functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not isinstance(weight, QuantTensor):
+        raise unsupported("being the input or bias of F.linear")
+    return call(_linear_op, input, weight._packed, weight._scales, bias, *weight._description)
+
+
+def _functional_embedding(
+    input: Tensor, weight: Tensor, max_norm: float | None = None, **gradient_options: Any
+) -> Tensor:
+    """F.embedding's other options shape only the weight's gradient, and there is none."""
+    if not isinstance(weight, QuantTensor):
+        raise unsupported("being the input of F.embedding")
+    if max_norm is not None:
+        raise unsupported("max_norm, which rewrites the weight")
+    return ops.embedding(input, weight._packed, weight._scales, *weight._description, weight.dtype)
+
+
+def from_canonical(
+    data: Tensor,
+    scales: Tensor,
+    format: Format,
+    in_features: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> QuantTensor:
+    """Copies canonical bytes and scales to `device`, into the layout of its kernels."""
+    check_dtype(dtype, "dtype")
+    check_device(format, device)
+    with outside_inference_mode():
+        packed = ops.pack(data.to(device), format.name, in_features)
+        scales = scales.to(device, copy=True, memory_format=torch.contiguous_format)
+    return QuantTensor(packed, scales, (format.name, data.shape[-2], in_features), dtype)
+
+
+def quantize(weight: Tensor, format: str) -> QuantTensor:
+    """Quantizes a float `weight` of shape (..., out_features, in_features).
+
+    The work is done on the CPU, and the result is on the weight's device.
+    """
+    spec = lookup(format)
+    _check_plain(weight, "weight")
+    check_dtype(weight.dtype, "weight")
+    if weight.dim() < 2:
+        raise ValueError(
+            f"weight must have shape (..., out_features, in_features), got {tuple(weight.shape)}"
+        )
+    spec.check_fits(weight.shape[-1])
+    check_device(spec, weight.device)
+    source = weight.detach() if weight.is_meta else weight.detach().cpu()
+    data, scales = ops.quantize(source, spec.name)
+    return from_canonical(data, scales, spec, weight.shape[-1], weight.dtype, weight.device)
+
+
+def _rebuild(header: dict[str, Any], data: Tensor, scales: Tensor) -> Tensor:
+    """Opens a stored weight. Saved files name this function, so it can never move."""
+    if header.get("version") != STORED_VERSION:
+        raise ValueError(
+            f"this weight is stored in version {header.get('version')} of torchqkern's layout, and "
+            f"this release reads version {STORED_VERSION}; upgrade torchqkern"
+        )
+    spec, dtype = lookup(header["format"]), getattr(torch, header["dtype"], header["dtype"])
+    weight = from_canonical(data, scales, spec, header["in_features"], dtype, data.device)
+    expected = (*data.shape[:-2], spec.scale_count(data.shape[-2]))
+    if scales.dtype != torch.float32 or scales.shape != expected:
+        raise ValueError(
+            f"the stored scales must be float32 of shape {expected}, got {scales.dtype} of shape "
+            f"{tuple(scales.shape)}"
+        )
+    return torch.nn.Parameter(weight, requires_grad=False) if header.get("parameter") else weight
+
+
+torch.serialization.add_safe_globals([_rebuild])

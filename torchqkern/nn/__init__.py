@@ -1,0 +1,5 @@
+"""Modules that hold quantized weights."""
+
+from torchqkern.nn.linear import QuantLinear
+
+__all__ = ["QuantLinear"]

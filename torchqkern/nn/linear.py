@@ -1,0 +1,46 @@
+"""QuantLinear. Pickled models name this module, so the class can never move."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from torchqkern._functional import linear
+from torchqkern._tensor import QuantTensor, quantize
+from torchqkern.nn._module import QuantModule, bias_parameter, check_activations, frozen
+
+
+class QuantLinear(QuantModule, nn.Linear):
+    """An nn.Linear whose `weight` is a frozen QuantTensor. The bias stays float, and may train."""
+
+    _quantized = ("weight",)
+    activations: str | None = None
+
+    def __init__(
+        self, weight: QuantTensor, bias: Tensor | None = None, *, activations: str | None = None
+    ) -> None:
+        nn.Module.__init__(self)  # nn.Linear's would allocate and fill a float weight
+        check_activations(activations)
+        self.weight = frozen(weight, "weight", ("out_features", "in_features"))
+        self.out_features, self.in_features = weight.shape
+        self.register_parameter("bias", bias_parameter(bias, "bias", (self.out_features,)))
+        self.activations = activations
+
+    @classmethod
+    def from_linear(
+        cls, linear: nn.Linear, format: str, *, activations: str | None = None
+    ) -> QuantLinear:
+        """A quantized copy of `linear`, which shares nothing with it."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
+        bias = linear.bias
+        if bias is not None:
+            bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        layer = cls(quantize(linear.weight, format), bias, activations=activations)
+        return layer.train(linear.training)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias, activations=self.activations)  # type: ignore[arg-type]
+
+    def extra_repr(self) -> str:
+        mode = f", activations={self.activations}" if self.activations else ""
+        return f"{super().extra_repr()}, format={self.weight.format}{mode}"  # type: ignore[attr-defined]

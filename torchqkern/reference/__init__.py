@@ -1,0 +1,9 @@
+"""Every op in plain torch, on any device: the oracle of the tests, and the spec to read first.
+
+These functions take weights in the canonical layout, so `pack` and `unpack` have no counterpart
+here. They are slow, and expand the whole weight.
+"""
+
+from torchqkern.reference.ops import dequantize, embedding, linear, quantize
+
+__all__ = ["dequantize", "embedding", "linear", "quantize"]

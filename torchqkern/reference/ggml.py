@@ -1,0 +1,133 @@
+"""The block formats of ggml (github.com/ggml-org/ggml), decoded.
+
+In all of them a weight is `scale * code - minimum`, in FP32, where a group of 16 or 32 weights
+shares the scale and the minimum. Each function takes uint8 blocks (..., bytes in a block) and
+gives (codes, scales, minimums); its `split` lists the fields of a block, in bytes.
+"""
+
+import torch
+from torch import Tensor
+
+from torchqkern._formats import Format
+
+Parts = tuple[Tensor, Tensor, Tensor | None]
+
+IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+TWICE_E2M1_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+
+def _half(field: Tensor) -> Tensor:
+    """Two bytes as one little-endian FP16."""
+    low, high = field[..., :1], field[..., 1:].view(torch.int8)
+    return (high.short() * 256 + low).view(torch.float16).float()
+
+
+def _bits(field: Tensor, width: int, run: int) -> Tensor:
+    """Splits bytes into numbers of `width` bits.
+
+    Each `run` bytes give the lowest bits of all of them, then the next lowest, and so on.
+    """
+    shifts = torch.arange(0, 8, width, device=field.device)[:, None]
+    runs = field.unflatten(-1, (field.shape[-1] // run, 1, run))
+    return (runs >> shifts & (1 << width) - 1).flatten(-3)
+
+
+def _look_up(values: tuple[float, ...], codes: Tensor) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=codes.device)[codes]
+
+
+def _scales_and_minimums(field: Tensor) -> tuple[Tensor, Tensor]:
+    """Eight 6-bit scales and eight 6-bit minimums in twelve bytes.
+
+    The first four of each fill the low bits of a byte. The last four have their low nibbles in
+    the last four bytes, and their top two bits above the first four.
+    """
+    scales, minimums, nibbles = field.split(4, -1)
+    return (
+        torch.cat([scales & 63, nibbles & 15 | scales >> 6 << 4], -1),
+        torch.cat([minimums & 63, nibbles >> 4 | minimums >> 6 << 4], -1),
+    )
+
+
+def q4_0(block: Tensor) -> Parts:
+    d, codes = block.split([2, 16], -1)
+    return _bits(codes, 4, 16) - 8, _half(d), None
+
+
+def q4_1(block: Tensor) -> Parts:
+    d, offset, codes = block.split([2, 2, 16], -1)
+    return _bits(codes, 4, 16), _half(d), -_half(offset)
+
+
+def q5_0(block: Tensor) -> Parts:
+    d, high, low = block.split([2, 4, 16], -1)
+    return _bits(low, 4, 16) + 16 * _bits(high, 1, 1) - 16, _half(d), None
+
+
+def q5_1(block: Tensor) -> Parts:
+    d, offset, high, low = block.split([2, 2, 4, 16], -1)
+    return _bits(low, 4, 16) + 16 * _bits(high, 1, 1), _half(d), -_half(offset)
+
+
+def q8_0(block: Tensor) -> Parts:
+    d, codes = block.split([2, 32], -1)
+    return codes.view(torch.int8), _half(d), None
+
+
+def iq4_nl(block: Tensor) -> Parts:
+    d, codes = block.split([2, 16], -1)
+    return _look_up(IQ4_VALUES, _bits(codes, 4, 16)), _half(d), None
+
+
+def mxfp4(block: Tensor) -> Parts:
+    exponent, codes = block.split([1, 16], -1)
+    half_scale = _look_up(tuple(2.0 ** (e - 128) for e in range(256)), exponent.long())
+    return _look_up(TWICE_E2M1_VALUES, _bits(codes, 4, 16)), half_scale, None
+
+
+def q2_k(block: Tensor) -> Parts:
+    nibbles, codes, d, d_min = block.split([16, 64, 2, 2], -1)
+    return _bits(codes, 2, 32), _half(d) * (nibbles & 15), _half(d_min) * (nibbles >> 4)
+
+
+def q3_k(block: Tensor) -> Parts:
+    high, low, scales_low, scales_high, d = block.split([32, 64, 8, 4, 2], -1)
+    scales = _bits(scales_low, 4, 8) + 16 * _bits(scales_high, 2, 4) - 32
+    return _bits(low, 2, 32) + 4 * _bits(high, 1, 32) - 4, _half(d) * scales, None
+
+
+def q4_k(block: Tensor) -> Parts:
+    d, d_min, sixes, codes = block.split([2, 2, 12, 128], -1)
+    scales, minimums = _scales_and_minimums(sixes)
+    return _bits(codes, 4, 32), _half(d) * scales, _half(d_min) * minimums
+
+
+def q5_k(block: Tensor) -> Parts:
+    head, high, low = block.split([16, 32, 128], -1)
+    codes, scales, minimums = q4_k(torch.cat([head, low], -1))
+    return codes + 16 * _bits(high, 1, 32), scales, minimums
+
+
+def q6_k(block: Tensor) -> Parts:
+    low, high, scales, d = block.split([128, 64, 16, 2], -1)
+    codes = _bits(low, 4, 64) + 16 * _bits(high, 2, 32) - 32
+    return codes, _half(d) * scales.view(torch.int8), None
+
+
+def iq4_xs(block: Tensor) -> Parts:
+    d, scales_high, scales_low, codes = block.split([2, 2, 4, 128], -1)
+    scales = _bits(scales_low, 4, 1) + 16 * _bits(scales_high, 2, 1) - 32
+    return _look_up(IQ4_VALUES, _bits(codes, 4, 16)), _half(d) * scales, None
+
+
+_DECODERS = (q4_0, q4_1, q5_0, q5_1, q8_0, iq4_nl, mxfp4, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_xs)
+_BY_NAME = {decoder.__name__: decoder for decoder in _DECODERS}
+
+
+def decode(data: Tensor, format: Format) -> Tensor:
+    block_bytes = format.row_bytes(format.block)
+    blocks = data.unflatten(-1, (data.shape[-1] // block_bytes, block_bytes))
+    codes, scales, minimums = _BY_NAME[format.name](blocks)
+    groups = scales.shape[-1]
+    values = scales[..., None] * codes.unflatten(-1, (groups, format.block // groups))
+    return (values if minimums is None else values - minimums[..., None]).flatten(-3)
