@@ -5,13 +5,10 @@
 #include <mutex>
 #include <tuple>
 
-#include "common/checks.h"
+#include "cpu/binding.h"
 #include "cpu/quantize/quantizer.h"
 
 namespace tq {
-namespace portable {
-void encode_blocks(FormatId format, const float* weights, int64_t blocks, uint8_t* data);
-}
 namespace {
 
 [[noreturn]] void reject(const BadWeight& bad, ShapeView shape, const Format& format) {
@@ -27,7 +24,7 @@ namespace {
 }
 
 // weight: (..., out_features, in_features), with any strides.
-std::tuple<Tensor, Tensor> quantize_op(Tensor weight, std::string format_name) {
+std::tuple<Tensor, Tensor> quantize_op(Tensor weight, const Text& format_name) {
   const Format& format = parse_format(format_name);
   const DType dtype = parse_dtype(weight.scalar_type(), "weight");
   const ShapeView shape = weight.sizes();
@@ -37,13 +34,13 @@ std::tuple<Tensor, Tensor> quantize_op(Tensor weight, std::string format_name) {
   const int64_t out_features = shape[dims - 2], in_features = shape[dims - 1];
   check_features(format, out_features, in_features);
 
-  Tensor data = torch::stable::new_empty(
-      weight, with_tail(shape, 1, {format.row_bytes(in_features)}), ScalarType::Byte);
-  Tensor scales = torch::stable::new_empty(
-      weight, with_tail(shape, 2, {format.is_fpx() ? out_features : 0}), ScalarType::Float);
+  Tensor data =
+      cpu::allocate(with_tail(shape, 1, {format.row_bytes(in_features)}), ScalarType::Byte);
+  Tensor scales =
+      cpu::allocate(with_tail(shape, 2, {format.is_fpx() ? out_features : 0}), ScalarType::Float);
   const WeightView view{weight.const_data_ptr(), dtype, dims, shape.data(),
                         weight.strides().data()};
-  const Quantizer quantizer(format, portable::encode_blocks, view,
+  const Quantizer quantizer(format, cpu::active_isa().kernels.encode_blocks, view,
                             static_cast<uint8_t*>(data.mutable_data_ptr()),
                             static_cast<float*>(scales.mutable_data_ptr()));
 

@@ -10,11 +10,11 @@
 
 namespace tq::TQ_ISA::quantize {
 
-// The FP16 unit of which the largest of `values` is the multiple `extreme`; 0 only for zeros.
+// The FP16 unit of which the largest of `values` is the multiple `extreme`. Small weights have
+// a subnormal unit with few bits, which is rounded up, lest the largest values be clipped.
 inline Floats unit_for(const Floats* values, int count, float extreme) {
   const Floats unit = peak_of(values, count) / extreme;
-  const Floats magnitude = max(abs(unit), splat(kHalfMinSubnormal));
-  return unit == 0.0f ? Floats{} : round_to_half(with_sign_of(magnitude, unit));
+  return round_to_half(with_sign_of(abs(unit) + 0.45f * kHalfMinSubnormal, unit));
 }
 
 // weight = unit * multiple * level, with the multiples in `Multiples`, a grid.

@@ -1,0 +1,25 @@
+"""The quantizers under AddressSanitizer and UBSan, at the widest vectors that this CPU has."""
+
+import subprocess
+from pathlib import Path
+
+from tools import cpu_isas
+from tools.native_build import CSRC, CXX
+from torchqkern import _native
+from torchqkern._formats import FPX, GGML
+
+
+def test_quantizers_are_clean_under_sanitizers(tmp_path):
+    sources = [
+        Path(__file__).with_suffix(".cpp"),
+        CSRC / "cpu/kernels/quantize.cpp",
+        CSRC / "cpu/quantize/fpx.cpp",
+        CSRC / "cpu/quantize/quantizer.cpp",
+    ]
+    flags = ["-std=c++20", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags += [f"-I{CSRC}", *cpu_isas.compiler_flags()[_native.cpu_isas()[-1]]]
+    program = tmp_path / "quantize"
+    subprocess.run([*CXX, *flags, *sources, "-o", program], check=True)
+    result = subprocess.run([program], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout == f"{len(GGML + FPX)} formats\n"
