@@ -1,0 +1,79 @@
+"""Quantizes a small chat model, streams its answer, and compares speed and memory with BF16."""
+
+import argparse
+import time
+from dataclasses import dataclass
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+
+import torchqkern as tq
+
+
+class TimedStreamer(TextStreamer):
+    """Notes when each token comes, the prompt being the first."""
+
+    def __init__(self, tokenizer: AutoTokenizer) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        super().put(value)
+
+
+@dataclass(frozen=True)
+class Run:
+    weight_bytes: int
+    token_times: list[float]
+
+    def __str__(self) -> str:
+        steps = len(self.token_times) - 1
+        speed = "too short an answer to time"
+        if steps:
+            speed = f"{steps / (self.token_times[-1] - self.token_times[0]):6.1f} tokens/s"
+        return f"{self.weight_bytes / 1e6:7.1f} MB of weights  {speed}"
+
+
+def answer(model: torch.nn.Module, tokenizer: AutoTokenizer, prompt: str, tokens: int) -> Run:
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+    )
+    streamer = TimedStreamer(tokenizer)
+    with torch.inference_mode():
+        model.generate(**inputs, max_new_tokens=2, do_sample=False)  # warms up
+        model.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=streamer)
+    return Run(sum(p.nbytes for p in model.parameters()), streamer.times[1:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--format", default="q4_k")
+    parser.add_argument("--prompt", default="What is the capital of France, and what is it like?")
+    parser.add_argument("--tokens", type=int, default=64, help="the longest answer")
+    args = parser.parse_args()
+    if args.tokens < 1:
+        parser.error(f"--tokens must be at least 1, got {args.tokens}")
+    try:
+        tq.quantize(torch.zeros(1, 256), args.format)  # fails before the download, not after it
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"demo: {error}") from None
+    if tokenizer.chat_template is None:
+        raise SystemExit(f"demo: --model must be a chat model; {args.model} has no chat template")
+
+    print(f"{args.model} on {torch.get_num_threads()} threads\n> {args.prompt}\n\n[bf16]")
+    before = answer(model, tokenizer, args.prompt, args.tokens)
+
+    start = time.perf_counter()
+    report = tq.quantize_(model, args.format)
+    print(f"\n{report}\nQuantizing took {time.perf_counter() - start:.1f} s.\n\n[{args.format}]")
+    after = answer(model, tokenizer, args.prompt, args.tokens)
+
+    print(f"\n{'bf16':>9}{before}\n{args.format:>9}{after}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""examples/demo.py, on the real model."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+transformers = pytest.importorskip("transformers")
+
+DEMO = str(Path(__file__).parent.parent / "examples" / "demo.py")
+
+
+def run_demo(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [DEMO, *arguments])
+    runpy.run_path(DEMO, run_name="__main__")
+
+
+@pytest.mark.download
+def test_the_quantized_model_answers_in_a_third_of_the_memory(monkeypatch, capsys):
+    try:
+        transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError as error:
+        pytest.skip(f"the model could not be downloaded: {error}")
+    run_demo(monkeypatch, "--tokens", "8")
+    output = capsys.readouterr().out
+    assert "Paris" in output.partition("[q4_k]")[2]
+    before, after = map(float, re.findall(r"([\d.]+) MB of weights +[\d.]+ tokens/s", output))
+    assert before == 269.0
+    assert 80 < after < before / 2.9
+
+
+def test_a_wrong_format_stops_before_the_download(monkeypatch, tmp_path):
+    with pytest.raises(SystemExit, match="format must be one of"):
+        run_demo(monkeypatch, "--format", "q9", "--model", str(tmp_path))
