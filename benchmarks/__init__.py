@@ -1,0 +1,1 @@
+"""Benchmark drivers, run as `python -m benchmarks.NAME`; docs/benchmarks.md describes them."""

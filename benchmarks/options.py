@@ -1,0 +1,79 @@
+"""The command-line options that the CPU benchmarks share."""
+
+import argparse
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+import torchqkern as tq
+from benchmarks.ggml import Ggml
+from torchqkern import _formats, _native
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def format_name(text: str) -> str:
+    try:
+        return _formats.lookup(text).name
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _library(text: str) -> tuple[str, Path]:
+    name, _, path = text.rpartition("=")
+    return name or "ggml", Path(path).expanduser()
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--isa", choices=_native.cpu_isas(), default=_native.cpu_isa())
+    parser.add_argument("--threads", type=positive, default=torch.get_num_threads())
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
+    return parser
+
+
+def add_race(parser: argparse.ArgumentParser, seconds: float) -> None:
+    parser.add_argument(
+        "--seconds", type=float, default=seconds, help="time a row for at least this long"
+    )
+
+
+def add_libraries(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ggml",
+        type=_library,
+        action="append",
+        default=[],
+        metavar="[NAME=]PATH",
+        help="a library with ggml's API, or its folder; repeat it, with names, for several",
+    )
+
+
+def libraries(args: argparse.Namespace) -> dict[str, Ggml]:
+    loaded = {name: Ggml(path) for name, path in args.ggml}
+    if len(loaded) < len(args.ggml):
+        raise SystemExit("--ggml needs a different name for each library: --ggml NAME=PATH")
+    return loaded
+
+
+@contextmanager
+def applied(args: argparse.Namespace) -> Iterator[dict[str, object]]:
+    """Applies the ISA and the thread count, and gives the setting for a report."""
+    torch.set_num_threads(args.threads)
+    torch.manual_seed(0)
+    with _native.using_cpu_isa(args.isa), torch.no_grad():
+        yield {
+            "cpu": _native.cpu_name(),
+            "isa": args.isa,
+            "threads": args.threads,
+            "torchqkern": tq.__version__,
+            "torch": torch.__version__,
+            "python": platform.python_version(),
+        }

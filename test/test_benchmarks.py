@@ -1,0 +1,65 @@
+"""The benchmark drivers run, and refuse wrong results. Nothing here depends on a time."""
+
+import importlib
+import json
+from functools import partial
+
+import pytest
+import torch
+
+import torchqkern as tq
+from benchmarks import timing
+
+pytest.importorskip("gguf")
+
+TINY_LINEAR = "--formats q4_k fp6 --shapes 64x256 --tokens 1 5"
+
+
+def run(driver, arguments, tmp_path):
+    path = tmp_path / "rows.json"
+    main = importlib.import_module(f"benchmarks.{driver}").main
+    main([*arguments.split(), "--seconds", "0", "--json", str(path)])
+    return json.loads(path.read_text())["rows"]
+
+
+def test_a_race_alternates_and_rotates(monkeypatch):
+    monkeypatch.setattr(timing, "SAMPLE_SECONDS", 1e-12)
+    log = []
+    contenders = {name: [partial(log.append, f"{name}{i}") for i in range(3)] for name in "ab"}
+    assert list(timing.race(contenders, 0)) == ["a", "b"]
+    assert " ".join(log) == "a0 b0 a1 b1 a2 b2 a0 b0 a1 b1"
+
+
+def test_linear_reports_every_case_and_peer(tmp_path, capsys):
+    rows = run("linear", f"{TINY_LINEAR} --torch fp32 bf16 int4", tmp_path)
+    cases = [(row["format"], row["M"]) for row in rows]
+    assert cases == [("q4_k", 1), ("q4_k", 5), ("fp6_e3m2", 1), ("fp6_e3m2", 5)]
+    for row in rows:
+        times = {name: entry["ms"] for name, entry in row["contenders"].items()}
+        ours = times.pop("ours")
+        assert list(times) == ["fp32", "bf16", "int4"]
+        assert row["vs fastest"] == pytest.approx(min(times.values()) / ours)
+    assert capsys.readouterr().out.count("\n|") == 2 + len(rows)
+
+
+@pytest.mark.parametrize("factor", [1.05, torch.nan])
+def test_a_wrong_result_is_not_timed(factor, tmp_path, monkeypatch):
+    linear = tq.linear
+    monkeypatch.setattr(tq, "linear", lambda *args, **kwargs: factor * linear(*args, **kwargs))
+    with pytest.raises(SystemExit, match="ours is wrong"):
+        run("linear", TINY_LINEAR, tmp_path)
+
+
+def test_a_missing_peer_library_is_an_error(tmp_path):
+    with pytest.raises(SystemExit, match="--ggml needs libggml-cpu"):
+        run("linear", f"{TINY_LINEAR} --ggml {tmp_path}", tmp_path)
+
+
+def test_overhead_covers_both_dtypes(tmp_path):
+    rows = run("overhead", "--formats q4_0", tmp_path)
+    assert [row["dtype"] for row in rows] == ["float32", "bfloat16"]
+
+
+def test_quantize_reports_the_error(tmp_path):
+    (row,) = run("quantize", "--formats q4_k --rows 2", tmp_path)
+    assert row["normal"] == pytest.approx(0.070, abs=0.002)
