@@ -2,11 +2,8 @@
 
 from torch import Tensor
 
-from torchqkern._ops.autograd import call
-from torchqkern._ops.library import ops
+from torchqkern._ops import autograd
 from torchqkern._tensor import QuantTensor
-
-_linear = ops.linear.default
 
 
 def not_quantized(value: object, name: str) -> TypeError:
@@ -27,4 +24,6 @@ def linear(
     """
     if not isinstance(weight, QuantTensor):
         raise not_quantized(weight, "weight")
-    return call(_linear, x, weight._packed, weight._scales, bias, *weight._description, activations)
+    return autograd.linear(
+        x, weight._packed, weight._scales, bias, *weight._description, activations
+    )

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchqkern._formats import GGML, Format, lookup
-from torchqkern._ops.autograd import call
+from torchqkern._ops import autograd
 from torchqkern._ops.layout import FLOAT_DTYPES, check_device
 from torchqkern._ops.library import ops
 
@@ -22,8 +22,6 @@ STORED_VERSION = 1
 
 # What each supported aten op does to a QuantTensor; _aten.py fills it.
 ATEN_HANDLERS: dict[Any, Callable[..., Any]] = {}
-
-_linear_op = ops.linear.default
 
 
 def outside_inference_mode() -> AbstractContextManager[Any]:
@@ -227,7 +225,7 @@ def unsupported(what: str, writes: bool = False) -> NotImplementedError:
 def functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not isinstance(weight, QuantTensor):
         raise unsupported("being the input or bias of F.linear")
-    return call(_linear_op, input, weight._packed, weight._scales, bias, *weight._description)
+    return autograd.linear(input, weight._packed, weight._scales, bias, *weight._description, None)
 
 
 def _functional_embedding(
@@ -238,7 +236,9 @@ def _functional_embedding(
         raise unsupported("being the input of F.embedding")
     if max_norm is not None:
         raise unsupported("max_norm, which rewrites the weight")
-    return ops.embedding(input, weight._packed, weight._scales, *weight._description, weight.dtype)
+    return autograd.embedding(
+        input, weight._packed, weight._scales, *weight._description, weight.dtype
+    )
 
 
 def from_canonical(

@@ -4,6 +4,7 @@ A backward pass treats the op as the product with the dequantized weight, so the
 activations passes straight through.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,24 +17,17 @@ from torchqkern._ops import tiled  # noqa: F401  (defines ops used here)
 from torchqkern._ops.library import LIBRARY, ops
 
 
-def call(op: torch._ops.OpOverload, *args: Any) -> Tensor:
-    """op(*args), less the trip through its Python autograd kernel when no gradient is wanted.
-
-    On a small weight, that trip costs more than all the rest of the call.
-    """
-    if is_compiling() or _wants_gradient(args):
-        return op(*args)
-    with _AutoDispatchBelowAutograd():
-        return op._op(*args)
-
-
 def _wants_gradient(args: tuple[Any, ...]) -> bool:
     # Forward mode must reach the Function too, which refuses it; else tangents would be lost.
     return (is_grad_enabled() and _any_requires_grad(*args)) or forward_ad._current_level >= 0
 
 
-def _register(name: str, function: type[torch.autograd.Function] | None = None) -> None:
-    """Gives the op its autograd kernel. Without a `function`, its result has no gradient."""
+def register(name: str, recorded: Callable[..., Tensor] | None = None) -> Callable[..., Tensor]:
+    """Gives an op its autograd kernel, which calls `recorded` when a gradient is wanted.
+
+    Returns a shortcut for eager callers, which takes all of the op's arguments. On a small weight,
+    the dispatcher's trip back into Python for that kernel costs more than the rest of the call.
+    """
     op = getattr(ops, name).default
     arguments = op._schema.arguments
     defaults = tuple(argument.default_value for argument in arguments)
@@ -46,30 +40,42 @@ def _register(name: str, function: type[torch.autograd.Function] | None = None) 
                     raise RuntimeError(
                         f"{argument} must not require a gradient: quantized weights are frozen"
                     )
-            if function is not None:
-                return function.apply(*args, *defaults[len(args) :])
+            if recorded is not None:
+                return recorded(*args, *defaults[len(args) :])
         with _AutoDispatchBelowAutograd():
             return op(*args)
 
+    def shortcut(*args: Any) -> Tensor:
+        if is_compiling():
+            return op(*args)
+        if recorded is not None and _wants_gradient(args):
+            return recorded(*args)
+        with _AutoDispatchBelowAutograd():
+            return op._op(*args)
+
     LIBRARY.impl(name, kernel, "Autograd")
+    return shortcut
 
 
 class _Linear(torch.autograd.Function):
+    """Takes apart only the arguments that may have a gradient, as each one costs time."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, packed: Tensor, scales: Tensor, *rest: Any) -> Tensor:
-        _bias, *ctx.description, _activations = rest
-        ctx.save_for_backward(packed, scales)
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, args: tuple[Any, ...]) -> Tensor:
+        if ctx.needs_input_grad[0]:
+            ctx.save_for_backward(*args[1:3])
+            ctx.description = args[4:7]
         with _AutoDispatchBelowAutograd():
-            return ops.linear.default(x, packed, scales, *rest)
+            return _linear_op(*args)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x = grad_bias = None
         if ctx.needs_input_grad[0]:
             grad_x = ops._linear_backward(grad, *ctx.saved_tensors, *ctx.description)
-        if ctx.needs_input_grad[3]:
+        if ctx.needs_input_grad[1]:
             grad_bias = grad.sum_to_size(grad.shape[-1])
-        return grad_x, None, None, grad_bias, None, None, None, None
+        return grad_x, grad_bias, None
 
 
 class _LinearBackward(torch.autograd.Function):
@@ -85,8 +91,18 @@ class _LinearBackward(torch.autograd.Function):
         return ops.linear(grad, *ctx.saved_tensors, None, *ctx.description, "float"), *[None] * 5
 
 
-_register("quantize")
-_register("dequantize")
-_register("embedding")
-_register("linear", _Linear)
-_register("_linear_backward", _LinearBackward)
+_linear_op = ops.linear.default._op
+# Function.apply is a Python wrapper around this one, for torch.func; it takes an eighth of a call.
+_apply_linear = super(torch.autograd.Function, _Linear).apply  # type: ignore[attr-defined]
+
+
+def _recorded_linear(*args: Any) -> Tensor:
+    apply = _Linear.apply if torch._C._are_functorch_transforms_active() else _apply_linear
+    return apply(args[0], args[3], args)
+
+
+register("quantize")
+register("dequantize")
+register("_linear_backward", _LinearBackward.apply)
+embedding = register("embedding")
+linear = register("linear", _recorded_linear)

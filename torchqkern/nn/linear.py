@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from torchqkern._functional import linear
@@ -39,7 +41,12 @@ class QuantLinear(QuantModule, nn.Linear):
         return layer.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, activations=self.activations)  # type: ignore[arg-type]
+        held: dict[str, Any] = self._parameters
+        try:  # Module.__getattr__ would take a sixth of a small call
+            weight, bias = held["weight"], held["bias"]
+        except KeyError:  # wrappers and parametrizations turn parameters into attributes
+            weight, bias = self.weight, self.bias
+        return linear(input, weight, bias, activations=self.activations)
 
     def extra_repr(self) -> str:
         mode = f", activations={self.activations}" if self.activations else ""
