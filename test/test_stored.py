@@ -48,6 +48,28 @@ def test_a_file_holds_the_canonical_bytes(tmp_path):
         assert torch.load(tmp_path / "weight.pt", **options).shape == (40, 64)
 
 
+def test_a_changed_byte_is_noticed(tmp_path):
+    weight, path = tq.quantize(torch.randn(3, 7), "fp5"), tmp_path / "weight.pt"
+    torch.save(weight, path)
+    whole = path.read_bytes()
+    for part in (weight._canonical(), weight._scales):
+        good = part.numpy().tobytes()
+        path.write_bytes(whole.replace(good, good[:-1] + bytes([good[-1] ^ 1])))
+        with pytest.raises(ValueError, match="does not match its checksum"):
+            torch.load(path, mmap=True)
+
+
+def test_the_old_file_format_is_refused_not_misread(tmp_path):
+    weight = tq.quantize(torch.randn(40, 64), "q4_0")
+    torch.save(weight, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    try:
+        loaded = torch.load(tmp_path / "old.pt")
+    except ValueError as error:
+        assert "_use_new_zipfile_serialization=False" in str(error)
+    else:  # the unfilled memory happened to be the buffer that was just saved
+        assert_same(loaded.to_ggml(), weight.to_ggml())
+
+
 @both_kinds
 def test_safetensors_takes_the_plain_form(format, device, tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")

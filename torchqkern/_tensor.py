@@ -155,8 +155,10 @@ class QuantTensor(Tensor):
         return memo[id(self)]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        header = {**self._header(), "parameter": isinstance(self, torch.nn.Parameter)}
-        return _rebuild, (header, self._canonical(), self._scales.clone())
+        data, scales = self._canonical(), self._scales.clone()
+        header = self._header()
+        header.update(parameter=isinstance(self, torch.nn.Parameter), sum=_checksum(data, scales))
+        return _rebuild, (header, data, scales)
 
     def _header(self) -> dict[str, Any]:
         """With the canonical bytes and the scales, all that is stored of a weight."""
@@ -277,12 +279,30 @@ def quantize(weight: Tensor, format: str) -> QuantTensor:
     return from_canonical(data, scales, spec, weight.shape[-1], weight.dtype, weight.device)
 
 
+def _checksum(data: Tensor, scales: Tensor) -> int | None:
+    """The sum, modulo 2^32, of the 32-bit words of each; None if they hold no values."""
+    if data.is_meta or type(data) is not Tensor:
+        return None
+    total = 0
+    for part in (data, scales):
+        octets = part.flatten().view(torch.uint8)
+        words, tail = octets.tensor_split([len(octets) // 4 * 4])
+        total += int(words.view(torch.int32).sum(dtype=torch.int32)) + int(tail.sum())
+    return total % 2**32
+
+
 def _rebuild(header: dict[str, Any], data: Tensor, scales: Tensor) -> Tensor:
     """Opens a stored weight. Saved files name this function, so it can never move."""
     if header.get("version") != STORED_VERSION:
         raise ValueError(
             f"this weight is stored in version {header.get('version')} of torchqkern's layout, and "
             f"this release reads version {STORED_VERSION}; upgrade torchqkern"
+        )
+    # torch's old file format fills tensors only after this function has run.
+    if header.get("sum") is not None and _checksum(data, scales) not in (None, header["sum"]):
+        raise ValueError(
+            "a stored weight does not match its checksum: the file is damaged, or was saved with "
+            "_use_new_zipfile_serialization=False, which cannot hold a QuantTensor"
         )
     spec, dtype = lookup(header["format"]), getattr(torch, header["dtype"], header["dtype"])
     weight = from_canonical(data, scales, spec, header["in_features"], dtype, data.device)
