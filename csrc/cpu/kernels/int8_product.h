@@ -153,17 +153,20 @@ struct Int8Tile {
 template <class F, int kTokens>
 void decode_int8(const uint8_t* panel, int blocks, const uint8_t* prepared, float* sums) {
   constexpr Scheme S = F::kScheme;
-  using Tile = Int8Tile<S, 1, kTokens>;
+  constexpr int kVectors = kTokens <= 2 ? kPanelVectors : 1, kPasses = kPanelVectors / kVectors;
+  using Tile = Int8Tile<S, kVectors, kTokens>;
   const auto* x = reinterpret_cast<const ActivationBlock<S>*>(prepared);
   for (int b = 0; b < blocks; ++b, panel += kPackedBytes<F>) {
-    TQ_NO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      const PackedBlock<F> w{{panel, v * kLanes}};
+    TQ_NO_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+      const int first_row = pass * kVectors * kLanes;
+      PackedBlock<F> w[kVectors];
+      for (int v = 0; v < kVectors; ++v) w[v] = {{panel, first_row + v * kLanes}};
       typename Tile::Floats totals;
-      load_sums(sums + v * kLanes, totals);
-      Tile::template add_block<true>(&w, x + b, totals, [&](int g) TQ_INLINE_LAMBDA {
-        prefetch_stream<F, kPanelVectors * S.groups>(panel, v * S.groups + g);
+      load_sums(sums + first_row, totals);
+      Tile::template add_block<true>(w, x + b, totals, [&](int g) TQ_INLINE_LAMBDA {
+        prefetch_stream<F, kPasses * S.groups>(panel, pass * S.groups + g);
       });
-      store_sums(sums + v * kLanes, totals);
+      store_sums(sums + first_row, totals);
     }
   }
 }

@@ -55,7 +55,7 @@ TQ_INLINE Block tile_block(const uint8_t* const* panels, int index, int v) {
 // that lies far enough ahead to hide memory's latency, across page boundaries too.
 template <class F, int kParts>
 TQ_INLINE void prefetch_stream(const uint8_t* block, int part) {
-  constexpr int kDistance = 2048, kBytes = kPackedBytes<F> / kParts;
+  constexpr int kDistance = kPackedBytes<F> + 4096, kBytes = kPackedBytes<F> / kParts;
   TQ_UNROLL for (int i = 0; i < kBytes; i += 64) prefetch(block, kDistance + part * kBytes + i);
 }
 
