@@ -12,4 +12,14 @@ STABLE_TORCH_LIBRARY(torchqkern, m) {
   m.def(
       "linear(Tensor x, Tensor packed, Tensor scales, Tensor? bias, str format, "
       "int out_features, int in_features, str? activations=None) -> Tensor");
+  m.def(
+      "moe_matmul(Tensor x, Tensor expert_ids, Tensor packed, Tensor scales, str format, "
+      "int out_features, int in_features, str? activations=None) -> Tensor");
+  m.def(
+      "moe_ffn(Tensor x, Tensor expert_ids, Tensor router_weights, "
+      "Tensor gate, Tensor gate_scales, str gate_format, "
+      "Tensor? up, Tensor? up_scales, str? up_format, "
+      "Tensor down, Tensor down_scales, str down_format, Tensor? gate_up_bias, Tensor? down_bias, "
+      "int intermediate_size, str activation=\"silu\", float alpha=1.702, float limit=7.0, "
+      "str? activations=None) -> Tensor");
 }

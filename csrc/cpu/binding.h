@@ -61,4 +61,16 @@ class BoundWeight : public Weight {
   Tensor scales_;
 };
 
+// A contiguous copy or view of an optional bias.
+class DenseBias {
+ public:
+  explicit DenseBias(const std::optional<Tensor>& bias) {
+    if (bias) tensor_.push_back(as_contiguous(*bias));
+  }
+  const void* data() const { return tensor_.empty() ? nullptr : tensor_[0].const_data_ptr(); }
+
+ private:
+  std::vector<Tensor> tensor_;  // GCC 12 warns falsely about a std::optional here
+};
+
 }  // namespace tq::cpu

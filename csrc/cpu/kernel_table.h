@@ -20,10 +20,12 @@ inline constexpr int kMaxDecodeTokens = 4;
 inline constexpr int kMaxChunk = 512;
 inline constexpr int kMaxExpandedBytes = 32 * 1024;
 
-// Packed bytes to bring into cache while a kernel computes: for every 32 weights of progress,
-// `lines` more cache lines of each panel.
+// Packed bytes to bring into cache while a kernel computes: after every kFetchInterval weights of a
+// row, `lines` more cache lines of each of a tile's panels. They may lie past the weight's end.
+inline constexpr int kFetchInterval = 32;
 struct Lookahead {
-  const uint8_t* panels[kMaxTilePanels];
+  uintptr_t address;
+  int64_t panel_bytes;
   int lines;
 };
 
@@ -68,13 +70,25 @@ struct Finish {
   int64_t columns;
   void* y;
   int64_t y_stride;
+  const int32_t* y_index;  // the row of y for each row of sums; null for 0, 1, 2, ...
   DType dtype;
+};
+
+// How an expert combines its gate and up projections.
+struct Gating {
+  enum class Kind { silu, gelu, gelu_tanh, relu, clamped_swiglu } kind;
+  float alpha = 0;  // these two are for clamped_swiglu
+  float limit = 0;
 };
 
 struct KernelTable {
   const FormatKernels& (*format)(FormatId);
   void (*to_floats)(const void* x, DType dtype, int64_t count, float* out);
   void (*finish)(const Finish&);
+  // In place on gates: (tokens, columns), `stride` apart. The rows of ups are kMaxTileRows apart.
+  void (*apply_gating)(Gating, float* gates, int64_t stride, const float* ups, int tokens,
+                       int columns);
+  void (*add_scaled)(const float* x, float scale, int64_t count, float* total);
   void (*encode_blocks)(FormatId, const float* weights, int64_t blocks, uint8_t* data);
 };
 

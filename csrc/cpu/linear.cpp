@@ -14,67 +14,44 @@ int64_t span_count(const Multiplier& multiplier, int64_t tokens, int64_t tiles, 
   constexpr int kTasksPerThread = 2;
   const int64_t wanted = threads > 1 ? ceil_div(kTasksPerThread * threads, tiles) : 1;
   const int64_t most = ceil_div(tokens, multiplier.tile_tokens());
-  return std::max(ceil_div(tokens, kMaxTaskTokens), std::min(wanted, most));
-}
-
-void finish_tile(const KernelTable& kernels, const Linear& problem, const float* sums, int stride,
-                 int64_t row, int rows, int64_t token, int tokens) {
-  const Weight& weight = problem.weight;
-  const int size = size_of(problem.dtype);
-  alignas(64) float bias[kMaxTileRows];
-  if (problem.bias) {
-    kernels.to_floats(static_cast<const char*>(problem.bias) + row * size, problem.dtype, rows,
-                      bias);
-  }
-  kernels.finish({.sums = sums,
-                  .sums_stride = stride,
-                  .scales = weight.scales ? weight.scales + row : nullptr,
-                  .bias = problem.bias ? bias : nullptr,
-                  .rows = tokens,
-                  .columns = rows,
-                  .y = static_cast<char*>(problem.y) + (token * weight.rows + row) * size,
-                  .y_stride = weight.rows,
-                  .dtype = problem.dtype});
+  return std::max(ceil_div(tokens, kMaxSpanTokens), std::min(wanted, most));
 }
 
 void run_batch(const Machine& machine, const Linear& problem, const Multiplier& multiplier,
                int64_t start, int64_t count) {
-  const Weight& weight = problem.weight;
-  const Tokens tokens{scratch(count * multiplier.token_bytes()), count};
-  const int64_t x_bytes = weight.columns * size_of(problem.dtype);
-  for_each_task(machine.threads, count, multiplier.prepare_work(count), [&](int64_t i) {
-    const char* x = static_cast<const char*>(problem.x) + (start + i) * x_bytes;
-    multiplier.prepare(x, problem.dtype, tokens, i);
-  });
+  const Weight& weight = problem.layer.weight;
+  Tokens tokens{nullptr, count};
+  ScratchPlan plan;
+  plan.add(&tokens.data, count * multiplier.token_bytes());
+  plan.allocate();
+  const void* x = advanced(problem.x, problem.dtype, start * weight.columns);
+  multiplier.prepare_all(machine.threads, x, problem.dtype, tokens);
 
   const bool decode = multiplier.decodes(count);
   const double work = multiplier.work(weight.rows, count);
-  const int task_rows = decode ? kPanelRows : multiplier.tile_rows();
-  const int64_t tiles = ceil_div(weight.rows, task_rows);
+  const int grain = multiplier.row_grain(decode);
+  const int64_t tiles = ceil_div(weight.rows, grain);
   const int64_t spans =
       decode ? 1 : span_count(multiplier, count, tiles, useful_threads(machine.threads, work));
+  const Rows y{problem.y, weight.rows, problem.dtype};
   for_each_task(machine.threads, spans * tiles, work, [&](int64_t task) {
-    const int64_t span = task / tiles, row = task % tiles * task_rows;
+    const int64_t span = task / tiles, row = task % tiles * grain;
     const int64_t first = count * span / spans;
     const int taken = count * (span + 1) / spans - first;
-    const int rows = std::min<int64_t>(task_rows, weight.rows - row);
-    TileSums sums;
-    multiplier.multiply(weight, row, rows, tokens, first, taken, decode, sums.values);
-    finish_tile(machine.kernels, problem, sums.values, multiplier.tile_rows(), row, rows,
-                start + first, taken);
+    multiplier.project(problem.layer, row, std::min<int64_t>(grain, weight.rows - row), tokens,
+                       {first, taken, decode}, y.from(start + first, row));
   });
 }
 
 }  // namespace
 
 void linear(const Machine& machine, const Linear& problem) {
-  const Weight& weight = problem.weight;
-  if (problem.tokens == 0 || weight.rows == 0) return;
+  const Weight& weight = problem.layer.weight;
+  if (weight.rows == 0) return;
   const Multiplier multiplier(machine.kernels, *weight.format, weight.columns, problem.int8);
-  const int64_t batch = batch_size(problem.tokens, multiplier.token_bytes());
-  for (int64_t start = 0; start < problem.tokens; start += batch) {
-    run_batch(machine, problem, multiplier, start, std::min(batch, problem.tokens - start));
-  }
+  for_each_batch(problem.tokens, multiplier.token_bytes(), [&](int64_t start, int64_t count) {
+    run_batch(machine, problem, multiplier, start, count);
+  });
 }
 
 }  // namespace tq::cpu

@@ -6,11 +6,10 @@
 namespace tq::cpu {
 
 struct Linear {
-  Weight weight;
-  const void* x;     // (tokens, weight.columns)
-  const void* bias;  // (weight.rows,) or null
-  void* y;           // (tokens, weight.rows)
-  DType dtype;       // of x, bias and y
+  Layer layer;
+  const void* x;  // (tokens, layer.weight.columns)
+  void* y;        // (tokens, layer.weight.rows)
+  DType dtype;    // of x and y
   int64_t tokens;
   bool int8;  // whether to quantize x
 };

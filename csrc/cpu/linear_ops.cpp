@@ -54,12 +54,11 @@ Tensor linear_op(const Tensor& x, const Tensor& packed, const Tensor& scales,
   const bool int8 = wants_int8(activations, !format.is_fpx());
 
   const Tensor dense_x = as_contiguous(x);
-  const Tensor dense_bias = bias ? as_contiguous(*bias) : x;  // x only fills the place
+  const DenseBias dense_bias(bias);
   const ShapeView shape = x.sizes();
   const Tensor y = allocate(with_tail(shape, 1, {out_features}), x.scalar_type());
-  linear(torch_machine(), {.weight = weight,
+  linear(torch_machine(), {.layer = {weight, dense_bias.data(), dtype},
                            .x = dense_x.const_data_ptr(),
-                           .bias = bias ? dense_bias.const_data_ptr() : nullptr,
                            .y = y.mutable_data_ptr(),
                            .dtype = dtype,
                            .tokens = leading_count(shape, 1),

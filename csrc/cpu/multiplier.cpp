@@ -16,83 +16,124 @@ Multiplier::Multiplier(const KernelTable& kernels, const Format& format, int64_t
       last_blocks_(ceil_div(columns, product_.block) - (chunks_ - 1) * chunk_blocks_) {}
 
 double Multiplier::work(int64_t rows, int64_t tokens) const {
-  constexpr double kTokensPerRead = 4;  // multiplying by this many takes as long as the read
-  return static_cast<double>(rows) * columns_ * std::max(1.0, tokens / kTokensPerRead);
-}
-
-int Multiplier::blocks_in(int64_t chunk) const {
-  return chunk + 1 < chunks_ ? chunk_blocks_ : last_blocks_;
-}
-
-uint8_t* Multiplier::chunk_of(Tokens tokens, int64_t chunk, int64_t index) const {
-  return tokens.data + (chunk * tokens.count + index) * product_.token_bytes;
+  constexpr double kTokensPerRead = 8;  // multiplying by this many takes about as long as the read
+  return static_cast<double>(rows) * columns_ * (1 + tokens / kTokensPerRead);
 }
 
 void Multiplier::prepare(const void* x, DType dtype, Tokens tokens, int64_t index) const {
-  alignas(64) float values[kMaxChunk];
+  alignas(64) float converted[kMaxChunk];
   for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
     const int64_t start = chunk * product_.chunk;
     const int count = std::min<int64_t>(product_.chunk, columns_ - start);
-    const int blocks = blocks_in(chunk);
-    kernels_.to_floats(static_cast<const char*>(x) + start * size_of(dtype), dtype, count, values);
-    std::fill(values + count, values + blocks * product_.block, 0.0f);
-    product_.prepare(values, blocks, chunk_of(tokens, chunk, index));
+    const int blocks = blocks_in(chunk), padded = blocks * product_.block;
+    const void* values = advanced(x, dtype, start);
+    if (dtype != DType::f32 || count < padded) {
+      kernels_.to_floats(values, dtype, count, converted);
+      std::fill(converted + count, converted + padded, 0.0f);
+      values = converted;
+    }
+    product_.prepare(static_cast<const float*>(values), blocks, chunk_of(tokens, chunk, index));
   }
 }
 
-void Multiplier::multiply(const Weight& weight, int64_t row, int rows, Tokens tokens, int64_t first,
-                          int count, bool decode, float* sums) const {
-  const uint8_t* tile = weight.packed + row / kPanelRows * panel_bytes_;
-  const int panels = panel_count(rows);
-  std::memset(sums, 0, sizeof(float) * count * tile_rows());
-  if (!decode) return prefill_tile(tile, panels, tokens, first, count, sums);
-  for (int p = 0; p < panels; ++p) {
-    decode_panel(tile + p * panel_bytes_, tokens, first, count, sums + p * kPanelRows);
-  }
+void Multiplier::prepare_all(const Threads& threads, const void* x, DType dtype,
+                             Tokens tokens) const {
+  constexpr double kWorkPerValue = 8;
+  for_each_task(threads, tokens.count, kWorkPerValue * tokens.count * columns_,
+                [&](int64_t i) { prepare(advanced(x, dtype, i * columns_), dtype, tokens, i); });
 }
 
-void Multiplier::decode_panel(const uint8_t* panel, Tokens tokens, int64_t first, int count,
-                              float* sums) const {
-  const Product::Decode kernel = product_.decode[count - 1];
+void Multiplier::copy(Tokens from, int64_t from_index, Tokens to, int64_t to_index) const {
   for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-    kernel(panel + chunk * chunk_bytes_, blocks_in(chunk), chunk_of(tokens, chunk, first), sums);
+    std::memcpy(chunk_of(to, chunk, to_index), chunk_of(from, chunk, from_index),
+                product_.token_bytes);
+  }
+}
+
+void Multiplier::decode_tile(const uint8_t* tile, int panels, Tokens tokens, Span span,
+                             float* sums) const {
+  const Product::Decode kernel = product_.decode[span.count - 1];
+  for (int p = 0; p < panels; ++p) {
+    for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+      kernel(tile + p * panel_bytes_ + chunk * chunk_bytes_, blocks_in(chunk),
+             chunk_of(tokens, chunk, span.first), sums + p * kPanelRows);
+    }
   }
 }
 
 // Expands each chunk into L1 and runs all the tokens past it. Meanwhile the kernels fetch the next
 // chunk, or the start of the next tile, so that memory and arithmetic overlap even at few tokens.
-void Multiplier::prefill_tile(const uint8_t* tile, int panels, Tokens tokens, int64_t first,
-                              int count, float* sums) const {
+// done(token, count) is called as soon as some tokens' sums are whole, so that its stores overlap
+// with arithmetic too.
+template <class Done>
+void Multiplier::prefill_tile(const uint8_t* tile, int panels, Tokens tokens, Span span,
+                              float* sums, const Done& done) const {
   alignas(64) uint8_t expanded[kMaxExpandedBytes];
-  const int calls = ceil_div(count, product_.tile_tokens);
-  const int fewest = count / calls, longer_calls = count % calls;
-  const int steps = product_.chunk / 32;
-  const int lines = ceil_div(chunk_bytes_, 64 * steps * calls);
+  const int calls = ceil_div(span.count, product_.tile_tokens);
+  const int fewest = span.count / calls, longer_calls = span.count % calls;
+  const int lines = ceil_div(chunk_bytes_, 64 * (product_.chunk / kFetchInterval) * calls);
 
   for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+    const bool last = chunk + 1 == chunks_;
     const int blocks = blocks_in(chunk);
-    const int64_t next =
-        chunk + 1 < chunks_ ? (chunk + 1) * chunk_bytes_ : product_.tile_panels * panel_bytes_;
     const uint8_t* sources[kMaxTilePanels];
-    Lookahead ahead;
     for (int p = 0; p < product_.tile_panels; ++p) {
       // A tile that lacks a panel repeats its last, and nobody reads those sums.
-      const uint8_t* panel = tile + std::min(p, panels - 1) * panel_bytes_;
-      sources[p] = panel + chunk * chunk_bytes_;
-      ahead.panels[p] = panel + next;
+      sources[p] = tile + std::min(p, panels - 1) * panel_bytes_ + chunk * chunk_bytes_;
     }
     product_.expand(sources, blocks, expanded);
 
-    const int fetched_by_call = 64 * lines * (blocks * product_.block / 32);
-    const uint8_t* x = chunk_of(tokens, chunk, first);
-    float* out = sums;
-    for (int call = 0; call < calls; ++call) {
-      const int taken = fewest + (call < longer_calls);
-      ahead.lines = call * fetched_by_call < chunk_bytes_ ? lines : 0;
-      product_.prefill[taken - 1](expanded, blocks, x, out, ahead);
-      for (int p = 0; p < product_.tile_panels; ++p) ahead.panels[p] += fetched_by_call;
-      x += taken * product_.token_bytes;
-      out += taken * tile_rows();
+    // A short last chunk has less time in which to fetch a whole one.
+    const int pace = last ? ceil_div(lines * chunk_blocks_, blocks) : lines;
+    const int fetched_by_call = 64 * pace * (blocks * product_.block / kFetchInterval);
+    const int64_t next = last ? product_.tile_panels * panel_bytes_ : (chunk + 1) * chunk_bytes_;
+    const uintptr_t next_chunk = reinterpret_cast<uintptr_t>(tile) + next;
+    for (int call = 0, token = 0; call < calls; ++call) {
+      const int taken = fewest + (call < longer_calls), fetched = call * fetched_by_call;
+      const Lookahead ahead{next_chunk + fetched, panel_bytes_, fetched < chunk_bytes_ ? pace : 0};
+      product_.prefill[taken - 1](expanded, blocks, chunk_of(tokens, chunk, span.first + token),
+                                  sums + token * tile_rows(), ahead);
+      if (last) done(token, taken);
+      token += taken;
+    }
+  }
+}
+
+void Multiplier::project(const Layer& layer, int64_t row, int64_t rows, Tokens tokens, Span span,
+                         Rows y) const {
+  alignas(64) float sums[kMaxSpanTokens * kMaxTileRows], bias[kMaxTileRows];
+  const Weight& weight = layer.weight;
+  const int64_t end = row + rows;
+  for (int64_t top = row - row % kPanelRows; top < end; top += tile_rows()) {
+    const int64_t first = std::max(top, row), width = std::min(top + tile_rows(), end) - first;
+    if (layer.bias) {
+      kernels_.to_floats(advanced(layer.bias, layer.bias_dtype, first), layer.bias_dtype, width,
+                         bias);
+    }
+    const auto done = [&](int token, int count) {
+      const Rows out = y.from(token, first - row);
+      kernels_.finish({.sums = sums + token * tile_rows() + (first - top),
+                       .sums_stride = tile_rows(),
+                       .scales = weight.scales ? weight.scales + first : nullptr,
+                       .bias = layer.bias ? bias : nullptr,
+                       .rows = count,
+                       .columns = width,
+                       .y = out.data,
+                       .y_stride = out.stride,
+                       .y_index = out.index,
+                       .dtype = out.dtype});
+    };
+
+    const uint8_t* tile = weight.packed + top / kPanelRows * panel_bytes_;
+    const int panels = panel_count(first + width - top);
+    std::memset(sums, 0, sizeof(float) * span.count * tile_rows());
+    if (chunks_ == 0) {
+      done(0, span.count);
+    } else if (span.decode) {
+      decode_tile(tile, panels, tokens, span, sums);
+      done(0, span.count);
+    } else {
+      prefill_tile(tile, panels, tokens, span, sums, done);
     }
   }
 }

@@ -1,5 +1,5 @@
 // The part of a matrix product that linear layers and experts share: preparing tokens, and
-// multiplying some of them by one tile of a weight's rows.
+// multiplying a span of them by a range of a weight's rows.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,31 @@ struct Machine {
   Threads threads;
 };
 
+// Rows of floats in memory, which are consecutive unless `index` lists them.
+struct Rows {
+  void* data;
+  int64_t stride;  // in elements
+  DType dtype;
+  const int32_t* index = nullptr;
+
+  // The part that starts at this row and column.
+  Rows from(int64_t row, int64_t column) const {
+    const int64_t offset = (index ? 0 : row * stride) + column;
+    return {static_cast<char*>(data) + offset * size_of(dtype), stride, dtype,
+            index ? index + row : nullptr};
+  }
+};
+
+inline const void* advanced(const void* x, DType dtype, int64_t elements) {
+  return static_cast<const char*>(x) + elements * size_of(dtype);
+}
+
+struct Layer {
+  Weight weight;
+  const void* bias = nullptr;  // (weight.rows,) or null
+  DType bias_dtype = DType::f32;
+};
+
 // Prepared activations, (chunks, count, token_bytes). Chunk-major order makes the tokens of a
 // kernel call adjacent, and successive calls read memory in sequence.
 struct Tokens {
@@ -23,42 +48,52 @@ struct Tokens {
 };
 
 // The most tokens that share one expansion of a tile. Their sums stay in the L2 cache.
-inline constexpr int kMaxTaskTokens = 256;
+inline constexpr int kMaxSpanTokens = 256;
 
-struct alignas(64) TileSums {
-  float values[kMaxTaskTokens * kMaxTileRows];  // (tokens, tile_rows())
+struct Span {
+  int64_t first;
+  int count;
+  // Whether to multiply straight from the packed bytes. That sums floats in another order, so it
+  // must not depend on the number of threads.
+  bool decode;
 };
 
 class Multiplier {
  public:
   Multiplier(const KernelTable& kernels, const Format& format, int64_t columns, bool int8);
 
-  int tile_rows() const { return product_.tile_panels * kPanelRows; }
   int tile_tokens() const { return product_.tile_tokens; }
   int64_t token_bytes() const { return chunks_ * product_.token_bytes; }
-
-  // Whether this few tokens are best multiplied straight from the packed bytes.
   bool decodes(int64_t tokens) const { return tokens <= product_.decode_tokens; }
+  // Ranges of rows are best cut at multiples of this.
+  int row_grain(bool decode) const { return decode ? kPanelRows : tile_rows(); }
+  // Whether `other`, which has as many columns, can read the tokens that this one prepares.
+  bool prepares_for(const Multiplier& other) const {
+    return product_.prepare == other.product_.prepare;
+  }
 
-  // The costs of preparing tokens and of multiplying rows by them, in the unit of threads.h.
-  double prepare_work(int64_t tokens) const { return 4.0 * tokens * columns_; }
+  // The cost of multiplying rows by tokens, in the unit of threads.h.
   double work(int64_t rows, int64_t tokens) const;
 
-  // Makes token `index` of `tokens` from x: (columns,).
-  void prepare(const void* x, DType dtype, Tokens tokens, int64_t index) const;
+  // Fills `tokens` from x: (tokens.count, columns).
+  void prepare_all(const Threads& threads, const void* x, DType dtype, Tokens tokens) const;
+  void copy(Tokens from, int64_t from_index, Tokens to, int64_t to_index) const;
 
-  // Sets `sums` to tokens [first, first + count) times rows [row, row + rows) of `weight`, before
-  // row scales. `row` starts a panel, and `rows` is at most tile_rows().
-  void multiply(const Weight& weight, int64_t row, int rows, Tokens tokens, int64_t first,
-                int count, bool decode, float* sums) const;
+  // y: (span.count, rows) = the span's tokens through rows [row, row + rows) of `layer`.
+  void project(const Layer& layer, int64_t row, int64_t rows, Tokens tokens, Span span,
+               Rows y) const;
 
  private:
-  int blocks_in(int64_t chunk) const;
-  uint8_t* chunk_of(Tokens tokens, int64_t chunk, int64_t index) const;
-  void decode_panel(const uint8_t* panel, Tokens tokens, int64_t first, int count,
-                    float* sums) const;
-  void prefill_tile(const uint8_t* tile, int panels, Tokens tokens, int64_t first, int count,
-                    float* sums) const;
+  int tile_rows() const { return product_.tile_panels * kPanelRows; }
+  int blocks_in(int64_t chunk) const { return chunk + 1 < chunks_ ? chunk_blocks_ : last_blocks_; }
+  uint8_t* chunk_of(Tokens tokens, int64_t chunk, int64_t index) const {
+    return tokens.data + (chunk * tokens.count + index) * product_.token_bytes;
+  }
+  void prepare(const void* x, DType dtype, Tokens tokens, int64_t index) const;
+  void decode_tile(const uint8_t* tile, int panels, Tokens tokens, Span span, float* sums) const;
+  template <class Done>
+  void prefill_tile(const uint8_t* tile, int panels, Tokens tokens, Span span, float* sums,
+                    const Done& done) const;
 
   const KernelTable& kernels_;
   const Product& product_;

@@ -1,8 +1,9 @@
 // Working memory that a calling thread keeps between calls, so that a call allocates nothing and
-// faults in no fresh pages. The drivers work in batches of tokens to stay near kScratchBudget.
+// faults in no fresh pages. The drivers work in batches of tokens to keep it bounded.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <memory>
 
@@ -10,29 +11,57 @@
 
 namespace tq::cpu {
 
-inline constexpr int64_t kScratchBudget = 32 << 20;
+inline constexpr int64_t kBatchBytes = 32 << 20;
 
-// The size of the fewest equal batches of `tokens` that fit the budget at `token_bytes` each.
-inline int64_t batch_size(int64_t tokens, int64_t token_bytes) {
-  const int64_t most = std::max<int64_t>(1, kScratchBudget / std::max<int64_t>(1, token_bytes));
-  return ceil_div(tokens, ceil_div(tokens, most));
+// Calls run(start, count) for the fewest equal batches of `tokens` that fit at `token_bytes` each.
+template <class Run>
+void for_each_batch(int64_t tokens, int64_t token_bytes, const Run& run) {
+  if (tokens == 0) return;
+  const int64_t most = std::max<int64_t>(1, kBatchBytes / std::max<int64_t>(1, token_bytes));
+  const int64_t size = ceil_div(tokens, ceil_div(tokens, most));
+  for (int64_t start = 0; start < tokens; start += size) run(start, std::min(size, tokens - start));
 }
 
-// At least `bytes`, aligned to a cache line, and valid until this thread asks again.
-inline uint8_t* scratch(int64_t bytes) {
+// Lays out a few buffers, each on its own cache lines. `allocate` sets their pointers, which hold
+// until this thread allocates another plan.
+class ScratchPlan {
+ public:
+  template <class T>
+  void add(T** pointer, int64_t bytes) {
+    const auto set = [](void* pointer, void* memory) {
+      *static_cast<T**>(pointer) = static_cast<T*>(memory);
+    };
+    buffers_.at(count_++) = {pointer, set, lines_};
+    lines_ += ceil_div(bytes, sizeof(Line));
+  }
+
+  void allocate() const {
+    thread_local std::unique_ptr<Line[]> memory;
+    thread_local int64_t held = 0;
+    if (lines_ > held) {
+      memory.reset();
+      held = 0;
+      memory.reset(new Line[lines_]);
+      held = lines_;
+    }
+    for (int i = 0; i < count_; ++i) {
+      buffers_[i].set(buffers_[i].pointer, memory.get() + buffers_[i].first_line);
+    }
+  }
+
+ private:
   struct alignas(64) Line {
     uint8_t bytes[64];
   };
-  thread_local std::unique_ptr<Line[]> memory;
-  thread_local int64_t lines = 0;
-  const int64_t needed = (bytes + sizeof(Line) - 1) / sizeof(Line);
-  if (needed > lines) {
-    memory.reset();
-    lines = 0;
-    memory.reset(new Line[needed]);
-    lines = needed;
-  }
-  return reinterpret_cast<uint8_t*>(memory.get());
-}
+  struct Buffer {
+    void* pointer;
+    void (*set)(void* pointer, void* memory);
+    int64_t first_line;
+  };
+
+  std::array<Buffer, 8> buffers_;
+  int count_ = 0;
+  int64_t lines_ = 0;
+};
 
 }  // namespace tq::cpu

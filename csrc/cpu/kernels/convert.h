@@ -65,7 +65,8 @@ inline void finish(const cpu::Finish& job) {
   with_dtype(job.dtype, [job]<DType kType> {
     for (int64_t row = 0; row < job.rows; ++row) {
       const float* sums = job.sums + row * job.sums_stride;
-      char* y = static_cast<char*>(job.y) + row * job.y_stride * kSize<kType>;
+      const int64_t y_row = job.y_index ? job.y_index[row] : row;
+      char* y = static_cast<char*>(job.y) + y_row * job.y_stride * kSize<kType>;
       for_each_vector(job.columns, [&](int64_t i, int lanes) TQ_INLINE_LAMBDA {
         F32 v = load_floats(sums + i, lanes);
         if (job.scales) v *= load_floats(job.scales + i, lanes);

@@ -127,14 +127,14 @@ void expand_floats(const uint8_t* const* panels, int blocks, void* __restrict ex
 
 template <int kBlock, int kTokens>
 void prefill_floats(const void* expanded, int blocks, const uint8_t* prepared, float* sums,
-                    const cpu::Lookahead& ahead) {
+                    const cpu::Lookahead& lookahead) {
   const auto* w = static_cast<const F32*>(expanded);
   const auto* x = reinterpret_cast<const float*>(prepared);
-  Fetcher fetcher(ahead);
+  cpu::Lookahead ahead = lookahead;
   F32 totals[kTokens][kTileVectors] = {};
-  for (int start = 0; start < blocks * kBlock; start += 32) {
-    fetcher.advance();
-    _Pragma("GCC unroll 2") for (int k = 0; k < 32; ++k, ++x, w += kTileVectors) {
+  for (int start = 0; start < blocks * kBlock; start += cpu::kFetchInterval) {
+    advance(ahead);
+    _Pragma("GCC unroll 2") for (int k = 0; k < cpu::kFetchInterval; ++k, ++x, w += kTileVectors) {
       for_each_sum(totals, [&](int t, int v) TQ_INLINE_LAMBDA {
         totals[t][v] = fma(w[v], splat(x[t * kFloatChunk]), totals[t][v]);
       });

@@ -106,7 +106,7 @@ struct Int8Tile {
         if constexpr (S.has_group_scales) {
           sums[t][v] = D::add_scaled(sums[t][v], runs[t][v], w[v].multiplier(g));
         } else {
-          sums[t][v] += D::total(runs[t][v]);
+          sums[t][v] = D::add_total(sums[t][v], runs[t][v]);
         }
       });
     }
@@ -186,16 +186,16 @@ void expand_int8(const uint8_t* const* panels, int blocks, void* __restrict expa
 
 template <Scheme S, int kTokens>
 void prefill_int8(const void* expanded, int blocks, const uint8_t* prepared, float* sums,
-                  const cpu::Lookahead& ahead) {
+                  const cpu::Lookahead& lookahead) {
   using Tile = Int8Tile<S, kTileVectors, kTokens>;
   const auto* w = static_cast<const ExpandedBlock<S>*>(expanded);
   const auto* x = reinterpret_cast<const ActivationBlock<S>*>(prepared);
-  Fetcher fetcher(ahead);
+  cpu::Lookahead ahead = lookahead;
   typename Tile::Floats totals;
   load_sums(sums, totals);
   for (int b = 0; b < blocks; ++b, w += kTileVectors) {
     Tile::template add_block<false>(w, x + b, totals, [&](int g) TQ_INLINE_LAMBDA {
-      if (g * S.group % 32 == 0) fetcher.advance();
+      if (g * S.group % cpu::kFetchInterval == 0) advance(ahead);
     });
   }
   store_sums(sums, totals);

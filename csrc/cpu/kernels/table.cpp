@@ -1,6 +1,7 @@
 // This instruction set's kernel table.
 #include "cpu/kernel_table.h"
 #include "cpu/kernels/convert.h"
+#include "cpu/kernels/gating.h"
 #include "cpu/quantize/encode_blocks.h"
 
 namespace tq::TQ_ISA {
@@ -22,6 +23,8 @@ extern constinit const cpu::KernelTable kKernelTable{
     .format = kernels_of,
     .to_floats = to_floats,
     .finish = finish,
+    .apply_gating = apply_gating,
+    .add_scaled = add_scaled,
     .encode_blocks = encode_blocks,
 };
 

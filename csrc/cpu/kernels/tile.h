@@ -56,24 +56,15 @@ TQ_INLINE Block tile_block(const uint8_t* const* panels, int index, int v) {
 template <class F, int kParts>
 TQ_INLINE void prefetch_stream(const uint8_t* block, int part) {
   constexpr int kDistance = kPackedBytes<F> + 4096, kBytes = kPackedBytes<F> / kParts;
-  TQ_UNROLL for (int i = 0; i < kBytes; i += 64) prefetch(block, kDistance + part * kBytes + i);
+  const uintptr_t start = reinterpret_cast<uintptr_t>(block) + kDistance + part * kBytes;
+  TQ_UNROLL for (int i = 0; i < kBytes; i += 64) prefetch(start + i);
 }
 
-// A prefill kernel's progress through its Lookahead.
-class Fetcher {
- public:
-  TQ_INLINE explicit Fetcher(const cpu::Lookahead& ahead) : ahead_(ahead) {}
-
-  // To be called once for every 32 weights.
-  TQ_INLINE void advance() {
-    TQ_NO_UNROLL for (int i = 0; i < ahead_.lines; ++i, offset_ += 64) {
-      TQ_UNROLL for (int p = 0; p < kTilePanels; ++p) prefetch(ahead_.panels[p], offset_);
-    }
+// What a prefill kernel does once in every kFetchInterval weights.
+TQ_INLINE void advance(cpu::Lookahead& ahead) {
+  TQ_NO_UNROLL for (int i = 0; i < ahead.lines; ++i, ahead.address += 64) {
+    TQ_UNROLL for (int p = 0; p < kTilePanels; ++p) prefetch(ahead.address + p * ahead.panel_bytes);
   }
-
- private:
-  const cpu::Lookahead ahead_;
-  int64_t offset_ = 0;
-};
+}
 
 }  // namespace tq::TQ_ISA

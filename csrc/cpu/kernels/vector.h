@@ -91,8 +91,8 @@ TQ_INLINE Vector<int32_t, 4> fold_to_four(I32 v, Combine combine) {
 
 // Starts to bring a cache line in. The address need not be valid. The empty asm keeps the compiler
 // from hoisting a block's prefetches into one burst, which would stall on the miss queue.
-TQ_INLINE void prefetch(const uint8_t* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+TQ_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
   asm volatile("");
 }
 

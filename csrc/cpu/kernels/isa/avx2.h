@@ -3,6 +3,9 @@
 
 #include <immintrin.h>
 
+#include <algorithm>
+#include <bit>
+
 #include "cpu/kernels/scheme.h"
 #include "cpu/kernels/vector.h"
 
@@ -44,60 +47,45 @@ TQ_INLINE I32 pinned(I32 v) {
   return v;
 }
 
-TQ_INLINE I32 pair_products(U32 a, U32 b) { return I32(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
-TQ_INLINE I32 add_pair_products(I32 sum, U32 a, U32 b) { return pinned(sum + pair_products(a, b)); }
+TQ_INLINE I32 add_pair_products(I32 sum, U32 a, U32 b) {
+  return pinned(sum + I32(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+}
 
 // See Dot in portable.h. vpmaddubsw leaves two int16 in a lane, and a run adds those up as they
 // are, widening once at its end. The additions may wrap on the way: only the run's final value,
 // in which `start` has cancelled the offset, has to fit.
+//
+// Signed bytes use code * x = |code| * (x * sign(code)), and their runs are one step long. |-128|
+// is right as an unsigned byte, and x is never -128.
 template <Scheme S>
 struct Dot {
   static constexpr int kStepsThatFit = INT16_MAX / (2 * S.magnitude * kMaxActivation);
-  static constexpr int kRunSteps = kStepsThatFit >= S.group_steps ? S.group_steps : 4;
+  static constexpr int kRunSteps =
+      std::min<int>(std::bit_floor<unsigned>(kStepsThatFit), S.group_steps);
   static constexpr int kOffset = S.offset;
-  static_assert(kRunSteps <= kStepsThatFit);
+  static_assert(kRunSteps >= 1);
 
   static TQ_INLINE int32_t start(int low_pairs, int high_pairs) {
     return uint16_t(-kOffset * low_pairs) | uint32_t(-kOffset * high_pairs) << 16;
   }
   static TQ_INLINE U32 operand(U32 codes) { return codes; }
   static TQ_INLINE I32 first(U32 operand, U32 x) {
-    return I32(_mm256_maddubs_epi16(__m256i(operand), __m256i(x)));
+    const __m256i codes = __m256i(operand), four = __m256i(x);
+    if (!S.is_signed) return I32(_mm256_maddubs_epi16(codes, four));
+    return I32(_mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(four, codes)));
   }
   static TQ_INLINE I32 add(I32 run, U32 operand, U32 x) {
     return pinned(I32(U16(run) + U16(first(operand, x))));
   }
-  static TQ_INLINE I32 total(I32 run) { return pair_products(U32(run), U32{} + 0x00010001u); }
+  static TQ_INLINE I32 add_total(I32 sum, I32 run) {
+    return add_pair_products(sum, U32(run), U32{} + 0x00010001u);
+  }
   static TQ_INLINE I32 multiplier(U32 scales, int index) {
     const U32 to_high_bytes = U32{0, 4, 8, 12, 0, 4, 8, 12} * 0x01000100u + index * 0x01000100u;
     return I32(I16(_mm256_shuffle_epi8(__m256i(scales), __m256i(to_high_bytes))) >> 8);
   }
   static TQ_INLINE I32 add_scaled(I32 sum, I32 run, I32 multiplier) {
     return add_pair_products(sum, U32(run), U32(multiplier));
-  }
-};
-
-// Full bytes would saturate int16, so they use code * x = |code| * (x * sign(code)), and widen at
-// every step. |-128| is right as an unsigned byte, and x is never -128.
-template <Scheme S>
-  requires(S.is_signed)
-struct Dot<S> {
-  static constexpr int kRunSteps = S.group_steps;
-  static constexpr int kOffset = 0;
-  static_assert(2 * S.magnitude * kMaxActivation <= INT16_MAX);
-
-  static TQ_INLINE U32 operand(U32 codes) { return codes; }
-  static TQ_INLINE I32 first(U32 operand, U32 x) {
-    const __m256i codes = __m256i(operand);
-    const __m256i pairs =
-        _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(__m256i(x), codes));
-    return pair_products(U32(pairs), U32{} + 0x00010001u);
-  }
-  static TQ_INLINE I32 add(I32 run, U32 operand, U32 x) { return pinned(run + first(operand, x)); }
-  static TQ_INLINE I32 total(I32 run) { return run; }
-  static TQ_INLINE I32 multiplier(U32 scales, int index) { return signed_byte(scales, index); }
-  static TQ_INLINE I32 add_scaled(I32 sum, I32 run, I32 multiplier) {
-    return pinned(sum + run * multiplier);
   }
 };
 

@@ -57,7 +57,7 @@ struct Dot {
     return run;
   }
   static TQ_INLINE I32 first(U32 operand, U32 x) { return add(I32{}, operand, x); }
-  static TQ_INLINE I32 total(I32 run) { return run; }
+  static TQ_INLINE I32 add_total(I32 sum, I32 run) { return sum + run; }
   static TQ_INLINE I32 multiplier(U32 scales, int index) {
     return kFitsInt16 ? signed_byte(scales, index) & 0xffff : signed_byte(scales, index);
   }

@@ -77,8 +77,8 @@ struct Dot {
     return (I32(pairs << 16) >> 16) + (I32(pairs) >> 16);
   }
   static TQ_INLINE I32 add(I32 run, U32 operand, U32 x) { return run + first(operand, x); }
-  // A run's value.
-  static TQ_INLINE I32 total(I32 run) { return run; }
+  // sum + a run's value.
+  static TQ_INLINE I32 add_total(I32 sum, I32 run) { return sum + run; }
   // Signed byte `index` of `scales`, as `add_scaled` takes it to give sum + run's value * scale.
   static TQ_INLINE I32 multiplier(U32 scales, int index) { return signed_byte(scales, index); }
   static TQ_INLINE I32 add_scaled(I32 sum, I32 run, I32 multiplier) {
