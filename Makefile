@@ -42,7 +42,7 @@ bench: dev build ## time linear against its peers; ARGS go to the driver
 	$(PYTHON) -m benchmarks.linear $(ARGS)
 
 build: $(RUN_ENV) ## compile what changed
-	$(CUDA_WISH) $(PYTHON) setup.py -q build_ext --inplace
+	@$(CUDA_WISH) $(PYTHON) setup.py -q build_ext --inplace
 
 dev: $(DEV_ENV) ## install the test and lint tools
 
@@ -56,7 +56,7 @@ $(VENV)/.torch:
 
 $(VENV)/.hf $(VENV)/.dev: $(VENV)/.%: pyproject.toml $(VENV)/.torch
 	@echo "Installing torchqkern[$*]; the first build takes a few minutes"
-	$(CUDA_WISH) $(PYTHON) -m pip install -q --no-build-isolation -e '.[$*]'
+	@$(CUDA_WISH) $(PYTHON) -m pip install -q --no-build-isolation -e '.[$*]'
 	touch $@
 
 -include gpu.mk

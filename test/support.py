@@ -1,6 +1,8 @@
 """The lists that tests are parametrized over, and the helpers that they share."""
 
+import contextlib
 import ctypes
+import io
 import mmap
 
 import pytest
@@ -63,10 +65,33 @@ def quant_linear(format, device="cpu", in_features=64, out_features=40, **option
     return tq.nn.QuantLinear.from_linear(linear, format)
 
 
+def canonical(weight):
+    """(data, scales, format), as the reference takes a weight."""
+    return weight._canonical(), weight._scales, weight.format
+
+
+def reloaded(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, **options)
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def assert_near(actual, expected, activations="float", slack=1):
     """Within the documented bound on the relative L2 error, for `actual`'s dtype."""
     assert actual.shape == expected.shape
-    assert relative_error(actual, expected) <= slack * error_bound(actual.dtype, activations)
+    error, bound = relative_error(actual, expected), slack * error_bound(actual.dtype, activations)
+    assert error <= bound, f"relative error {error:.2e} > {bound:.2e}"
 
 
 def assert_same(actual, expected):

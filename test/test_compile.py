@@ -12,6 +12,7 @@ from support import (
     every_format,
     quant_linear,
     random_canonical,
+    random_weight,
 )
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -44,8 +45,21 @@ def samples(format, device, k=256):
         "linear": (floats(2, 3, k), *weight, floats(19), *sizes),
         "_linear_backward": (floats(3, 19), *weight, *sizes),
     }
-    cpu_only = {"quantize": (torch.randn(2, 19, k), format)}
-    return everywhere | cpu_only if device.type == "cpu" else everywhere
+    if device.type != "cpu":
+        return everywhere
+
+    def stack(n, k):
+        experts, _ = random_weight(format, 3, n, k)
+        return experts._packed, experts._scales, format
+
+    ids = torch.tensor([[2, -1], [0, 2]])
+    ffn_weights = (*stack(k, k), *stack(k, k), *stack(k, k))
+    return everywhere | {
+        "quantize": (torch.randn(2, 19, k), format),
+        "moe_matmul": (floats(2, k), ids, *stack(19, k), 19, k),
+        "_moe_matmul_backward": (floats(2, 2, 19), ids, *stack(19, k), 19, k),
+        "moe_ffn": (floats(2, k), ids, floats(2, 2), *ffn_weights, floats(3, 2 * k), None, k),
+    }
 
 
 def test_every_op_has_a_sample():

@@ -69,7 +69,7 @@ def test_linear():
 
 def test_modules():
     layer = quant_linear("q4_0")
-    expect(error_of(tq.nn.QuantLinear, 64, 40), """TypeError: weight must be a QuantTensor, got int; make one with torchqkern.quantize""")
+    expect(error_of(tq.nn.QuantLinear, 64, 40), """TypeError: the weight of a QuantLinear must be a QuantTensor, got int; make one with torchqkern.quantize""")
     expect(error_of(tq.nn.QuantLinear, layer.weight, ones(3)), """ValueError: bias must have shape (40,), got (3,)""")
     expect(error_of(tq.nn.QuantLinear, layer.weight, activations="fp8"), """ValueError: activations must be 'int8', 'float' or None, got 'fp8'""")
     expect(error_of(tq.nn.QuantLinear.from_linear, torch.nn.ReLU(), "q4_0"), """TypeError: linear must be an nn.Linear, got ReLU""")
@@ -88,3 +88,20 @@ def test_mismatched_tensors_passed_straight_to_the_ops():
     expect(error_of(ops.linear, x, packed, scales.half(), None, "fp6_e3m2", 40, 64), """RuntimeError: scales must be float32, got Half""")
     expect(error_of(ops.linear, x, packed, scales[:8], None, "fp6_e3m2", 40, 64), """RuntimeError: scales must have shape (40,) for fp6_e3m2, got (8,)""")
     expect(error_of(ops.unpack, packed, "fp6_e3m2", -1, 64), """RuntimeError: out_features must be from 0 to 1073741824, got -1""")
+
+
+def test_experts():
+    gate_up, down = tq.quantize(ones(4, 128, 32), "fp6"), tq.quantize(ones(4, 32, 64), "fp6")
+    x, ids, router = ones(3, 32), ones(3, 2).long(), ones(3, 2)
+    expect(error_of(tq.moe_matmul, x, gate_up[0], ids), """ValueError: weight must have shape (experts, out_features, in_features), got (128, 32)""")
+    expect(error_of(tq.moe_matmul, x, gate_up, ids + 3), """RuntimeError: expert_ids must be from 0 to 3, or -1 for no expert; got 4 at index (0, 0)""")
+    expect(error_of(tq.moe_matmul, x, gate_up, ids[:2]), """RuntimeError: expert_ids must have shape (tokens, top_k) with x's 3 tokens, got (2, 2)""")
+    expect(error_of(tq.moe_matmul, x, gate_up, ids.float()), """RuntimeError: expert_ids must be int32 or int64, got Float""")
+    expect(error_of(tq.moe_ffn, x, gate_up, down.dequantize(), ids, router), """TypeError: down must be a QuantTensor, got Tensor; make one with torchqkern.quantize""")
+    expect(error_of(tq.moe_ffn, x, (gate_up, gate_up), down, ids, router), """ValueError: gate must have shape (4, 64, 32) to match down, of shape (4, 32, 64); got (4, 128, 32)""")
+    expect(error_of(tq.moe_ffn, x, (gate_up,), down, ids, router), """ValueError: gate_up must be a QuantTensor or a (gate, up) pair, got 1 items""")
+    expect(error_of(tq.moe_ffn, x[:, :31], gate_up, down, ids, router), """ValueError: x must have shape (tokens, 32), got (3, 31)""")
+    expect(error_of(tq.moe_ffn, x, gate_up, down, ids, router[:, :1]), """RuntimeError: router_weights must have shape (tokens, top_k) = (3, 2), got (3, 1)""")
+    expect(error_of(tq.moe_ffn, x, gate_up, down, ids, router, activation="tanh"), """ValueError: activation must be one of silu, gelu, gelu_tanh, relu, clamped_swiglu; got 'tanh'""")
+    expect(error_of(tq.moe_ffn, x, gate_up, down, ids, router, limit=7), """ValueError: alpha and limit belong to clamped_swiglu, not to silu""")
+    expect(error_of(tq.nn.QuantExperts, gate_up, down, down_bias=ones(32)), """ValueError: down_bias must have shape (4, 32), got (32,)""")

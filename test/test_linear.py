@@ -17,6 +17,7 @@ from support import (
     every_format,
     random_canonical,
     random_weight,
+    threads,
 )
 
 import torchqkern as tq
@@ -89,14 +90,10 @@ def test_any_shape_gives_the_exact_product(backend, data):
 def test_results_do_not_depend_on_the_thread_count(format, activations, isa):
     weight, _ = random_weight(format, 530, 1024)
     inputs = [torch.randn(tokens, 1024) for tokens in (1, 5, 100)]
-    before = torch.get_num_threads()
-    try:
-        results = []
-        for threads in (1, 2, 7):
-            torch.set_num_threads(threads)
+    results = []
+    for count in (1, 2, 7):
+        with threads(count):
             results.append([tq.linear(x, weight, activations=activations) for x in inputs])
-    finally:
-        torch.set_num_threads(before)
     assert_same(results[1], results[0])
     assert_same(results[2], results[0])
 

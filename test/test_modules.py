@@ -1,22 +1,22 @@
 """QuantLinear under what people do to models."""
 
 import copy
-import io
 import pickle
 
 import pytest
 import torch
-from support import assert_near, assert_same, both_kinds, every_dtype, needs_cuda, quant_linear
+from support import (
+    assert_near,
+    assert_same,
+    both_kinds,
+    every_dtype,
+    needs_cuda,
+    quant_linear,
+    reloaded,
+)
 from torch import nn
 
 import torchqkern as tq
-
-
-def reloaded(value, **options):
-    file = io.BytesIO()
-    torch.save(value, file)
-    file.seek(0)
-    return torch.load(file, **options)
 
 
 @both_kinds

@@ -74,7 +74,7 @@ def test_the_old_file_format_is_refused_not_misread(tmp_path):
 def test_safetensors_takes_the_plain_form(format, device, tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
     source, target = quant_linear(format, device), quant_linear(format, device)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="to_plain"):
         safetensors.save_file(source.state_dict(), tmp_path / "layer.safetensors")
     safetensors.save_file(tq.to_plain(source.state_dict()), tmp_path / "layer.safetensors")
     target.load_state_dict(tq.from_plain(safetensors.load_file(tmp_path / "layer.safetensors")))

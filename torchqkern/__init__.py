@@ -4,6 +4,7 @@ from torchqkern import _aten, nn  # noqa: F401  (_aten registers its handlers)
 from torchqkern._convert import QuantizeReport, quantize_
 from torchqkern._functional import linear
 from torchqkern._info import __version__, info
+from torchqkern._moe import moe_ffn, moe_matmul
 from torchqkern._plain import from_plain, to_plain
 from torchqkern._tensor import QuantTensor, quantize
 
@@ -14,6 +15,8 @@ __all__ = [
     "from_plain",
     "info",
     "linear",
+    "moe_ffn",
+    "moe_matmul",
     "nn",
     "quantize",
     "quantize_",

@@ -12,13 +12,19 @@ from torch import Tensor
 from torchqkern import _cuda, _native, reference
 from torchqkern._formats import FPX, GGML, lookup
 from torchqkern._functional import linear
+from torchqkern._moe import moe_ffn, moe_matmul
 from torchqkern._ops.layout import FLOAT_DTYPES
 from torchqkern._ops.library import ops
 from torchqkern._tensor import QuantTensor, from_canonical
+from torchqkern.reference.moe import ACTIVATIONS
 
 # Ragged on purpose. The token counts reach the decode, small-batch and prefill kernels.
 _OUT_FEATURES = 275
 _TOKENS = (1, 3, 9, 70)
+_EXPERTS = 3
+
+# moe_ffn is three products, and the input of the last is far from Gaussian.
+FFN_SLACK = 3
 
 # A case: what was run, its relative error, and the largest error allowed.
 Cases = Iterator[tuple[str, float, float]]
@@ -86,6 +92,9 @@ class _Sample:
         spec = lookup(self.format)
         return from_canonical(self.data, self.scales, spec, self.in_features, dtype, self.device)
 
+    def canonical(self) -> tuple[Tensor, Tensor, str]:
+        return self.data, self.scales, self.format
+
     def values(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return reference.dequantize(self.data, self.scales, self.format, self.in_features, dtype)
 
@@ -139,6 +148,45 @@ def _linear(format: str, device: torch.device) -> Cases:
             yield f"{dtype}, {mode} activations, {tokens} tokens", error, error_bound(dtype, mode)
 
 
+def _routing(sample: _Sample, tokens: int) -> Tensor:
+    """Two ids a token, some of them -1."""
+    ids = torch.randint(-1, _EXPERTS, (tokens, 2), generator=sample.generator)
+    ids[0, 0] = 0
+    return ids
+
+
+def _moe_matmul(format: str, device: torch.device) -> Cases:
+    sample = _Sample(format, device, (_EXPERTS, _OUT_FEATURES, 77 if format in FPX else 256))
+    weight = sample.packed()
+    for tokens, dtype in zip(_TOKENS[1:], FLOAT_DTYPES, strict=True):
+        x, ids = sample.randn(tokens, sample.in_features, dtype=dtype), _routing(sample, tokens)
+        expected = reference.moe_matmul(x.double(), ids, *sample.canonical())
+        for mode in activation_modes(device):
+            error = relative_error(moe_matmul(x, weight, ids, activations=mode), expected)
+            yield f"{dtype}, {mode} activations, {tokens} tokens", error, error_bound(dtype, mode)
+
+
+def _moe_ffn(format: str, device: torch.device) -> Cases:
+    hidden, inner = (256, 256) if lookup(format).block == 256 else (160, 96)
+    gate_up = _Sample(format, device, (_EXPERTS, 2 * inner, hidden))
+    down = _Sample(format, device, (_EXPERTS, hidden, inner))
+    weights = gate_up.packed(), down.packed()
+    # Each format takes one activation, and the formats take turns.
+    activation = ACTIVATIONS[(GGML + FPX).index(format) % len(ACTIVATIONS)]
+    x, ids = gate_up.randn(max(_TOKENS), hidden) / 16, _routing(gate_up, max(_TOKENS))
+    router = gate_up.randn(*ids.shape).softmax(-1)
+    canonical = gate_up.canonical(), None, down.canonical()
+    expected = reference.moe_ffn(x.double(), ids, router, *canonical, activation=activation)
+    for mode, n in product(activation_modes(device), _TOKENS):
+        y = moe_ffn(x[:n], *weights, ids[:n], router[:n], activation=activation, activations=mode)
+        bound = FFN_SLACK * error_bound(x.dtype, mode)
+        yield (
+            f"{activation}, {mode} activations, {n} tokens",
+            relative_error(y, expected[:n]),
+            bound,
+        )
+
+
 Check = Callable[[str, torch.device], Cases]
 _EVERY_DEVICE: dict[str, Check] = {
     "pack, unpack": _pack,
@@ -146,7 +194,11 @@ _EVERY_DEVICE: dict[str, Check] = {
     "embedding": _embedding,
     "linear": _linear,
 }
-_CPU_ONLY: dict[str, Check] = {"quantize": _quantize}
+_CPU_ONLY: dict[str, Check] = {
+    "quantize": _quantize,
+    "moe_matmul": _moe_matmul,
+    "moe_ffn": _moe_ffn,
+}
 
 
 def _run_checks(backend: str, device: torch.device) -> Iterator[Result]:

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from torchqkern import _hf_experts
 from torchqkern._formats import Format, lookup
 from torchqkern._tensor import QuantTensor, quantize
-from torchqkern.nn import QuantLinear
+from torchqkern.nn import QuantExperts, QuantLinear
 from torchqkern.nn.embedding import TiedEmbedding
 
 Filter = Callable[[nn.Module, str], bool]
+Outcome = tuple[str | None, str]  # a format, or None for floating point, and a note
 Commit = Callable[[], None]
 
+_FILTERED, _ALREADY = "left out by the filter", "already quantized"
 _QUANTIZED_CLASS: dict[type, type] = {nn.Linear: QuantLinear, nn.Embedding: TiedEmbedding}
 # What models call the layers beside their `experts` that decide how much each expert counts.
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
@@ -57,7 +60,7 @@ def _parameter_bytes(model: nn.Module) -> int:
     return sum(p.nbytes for p in model.parameters() if not nn.parameter.is_lazy(p))
 
 
-def _fit(format: Format, in_features: int) -> tuple[str | None, str]:
+def _fit(format: Format, in_features: int) -> Outcome:
     """The format to use in place of `format`, as llama.cpp chooses it, and a note on why."""
     if format.fits(in_features):
         return format.name, ""
@@ -92,14 +95,39 @@ class _Plan:
         self.excluded = {
             name
             for name, module in self.modules.items()
-            if isinstance(module, nn.Linear) and filter is not None and not filter(module, name)
+            if (isinstance(module, nn.Linear) or _hf_experts.is_experts(module))
+            and filter is not None
+            and not filter(module, name)
         }
-        self.outcomes: dict[Tensor, tuple[str | None, str]] = {}
+        self.outcomes: dict[Tensor, Outcome] = {}
 
     def add(self, name: str, module: nn.Module) -> None:
         if isinstance(module, nn.Linear):
             shape = (module.out_features, module.in_features)
             self.layers.append(LayerReport(name, shape, *self._linear(name, module)))
+        elif isinstance(module, QuantExperts):
+            for key, w in module.named_parameters(name):
+                if isinstance(w, QuantTensor):
+                    self.layers.append(LayerReport(key, tuple(w.shape), w.format, _ALREADY))
+        elif _hf_experts.is_experts(module):
+            shapes = _hf_experts.shapes(module)
+            for key, outcome in self._experts(name, module).items():
+                self.layers.append(LayerReport(f"{name}.{key}".lstrip("."), shapes[key], *outcome))
+
+    def _experts(self, name: str, module: nn.Module) -> dict[str, Outcome]:
+        """One kernel runs both weights, so both are quantized or neither is."""
+        fits = {key: _fit(self.format, s[-1]) for key, s in _hf_experts.shapes(module).items()}
+        obstacle = _FILTERED if name in self.excluded else _hf_experts.obstacle(module)
+        if any(len(self.holders[p]) > 1 for p in module.parameters()):
+            obstacle = obstacle or "tied to another module"
+        obstacle = obstacle or next((note for fit, note in fits.values() if fit is None), None)
+        if obstacle:
+            return dict.fromkeys(fits, (None, obstacle))
+        with _naming(name):
+            weights = [quantize(_hf_experts.weight(module, k), str(fits[k][0])) for k in fits]
+            stand_in = _hf_experts.quantized(module, *weights)
+        self.commits.append(lambda: _hf_experts.become(module, stand_in))
+        return fits
 
     def _is_router(self, name: str) -> bool:
         path = name.split(".")
@@ -112,7 +140,7 @@ class _Plan:
         """Why the weight of this module cannot be quantized, if it cannot."""
         module = self.modules[name]
         if name in self.excluded:
-            return "left out by the filter"
+            return _FILTERED
         if isinstance(module, nn.Embedding):
             return None if module.max_norm is None else "max_norm rewrites the weight"
         if type(module) is not nn.Linear:
@@ -121,16 +149,16 @@ class _Plan:
             return "its weight is computed, not a parameter"
         return "routers stay in floating point" if self._is_router(name) else None
 
-    def _linear(self, name: str, module: nn.Linear) -> tuple[str | None, str]:
+    def _linear(self, name: str, module: nn.Linear) -> Outcome:
         if isinstance(held := module._parameters.get("weight"), QuantTensor):
-            return held.format, "already quantized"
+            return held.format, _ALREADY
         if obstacle := self._obstacle(name):
             return None, obstacle
         if module.weight not in self.outcomes:
             self.outcomes[module.weight] = self._shared_weight(name, module.weight)
         return self.outcomes[module.weight]
 
-    def _shared_weight(self, name: str, weight: Tensor) -> tuple[str | None, str]:
+    def _shared_weight(self, name: str, weight: Tensor) -> Outcome:
         """Quantizes `weight` once for all the modules that hold it, so that they stay tied."""
         holders = self.holders[weight]
         for other, key in holders:
@@ -155,7 +183,7 @@ class _Plan:
 
 
 def quantize_(model: nn.Module, format: str, filter: Filter | None = None) -> QuantizeReport:
-    """Quantizes the Linear layers of `model` in place.
+    """Quantizes the Linear layers and MoE experts of `model` in place.
 
     `filter(module, name)` may leave a layer out by returning False. A weight that `format` does
     not fit takes the nearest format that does, or stays in floating point; the report tells which.

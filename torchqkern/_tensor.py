@@ -138,6 +138,13 @@ class QuantTensor(Tensor):
         self._packed, self._scales = other._packed, other._scales
         self._description = other._description
 
+    def storage(self) -> Any:
+        """safetensors asks for this, and so does transformers' save_pretrained."""
+        raise RuntimeError(
+            "a QuantTensor has no plain storage: save it with torch.save, or give safetensors "
+            "torchqkern.to_plain(state_dict)"
+        )
+
     def share_memory_(self) -> QuantTensor:
         self._packed.share_memory_()
         self._scales.share_memory_()

@@ -29,3 +29,5 @@ def _register(name: str, cast: set[str], device_type: str) -> None:
 
 for _device_type in ("cpu", "cuda"):
     _register("linear", {"x", "bias"}, _device_type)
+    _register("moe_matmul", {"x"}, _device_type)
+    _register("moe_ffn", {"x", "gate_up_bias", "down_bias"}, _device_type)

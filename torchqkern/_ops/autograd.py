@@ -57,6 +57,26 @@ def register(name: str, recorded: Callable[..., Tensor] | None = None) -> Callab
     return shortcut
 
 
+def register_transpose(name: str, product: Callable[..., Tensor]) -> None:
+    """For second derivatives: the gradient of a backward op is `product`, on the same arguments."""
+    op = getattr(ops, name).default
+
+    class Transpose(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, grad: Tensor, *rest: Any) -> Tensor:
+            ctx.save_for_backward(*rest[:-3])
+            ctx.description = rest[-3:]
+            with _AutoDispatchBelowAutograd():
+                return op(grad, *rest)
+
+        @staticmethod
+        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+            rest = (*ctx.saved_tensors, *ctx.description)
+            return product(grad, *rest), *[None] * len(rest)
+
+    register(name, Transpose.apply)
+
+
 class _Linear(torch.autograd.Function):
     """Takes apart only the arguments that may have a gradient, as each one costs time."""
 
@@ -78,19 +98,6 @@ class _Linear(torch.autograd.Function):
         return grad_x, grad_bias, None
 
 
-class _LinearBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, grad: Tensor, packed: Tensor, scales: Tensor, *rest: Any) -> Tensor:
-        ctx.description = rest
-        ctx.save_for_backward(packed, scales)
-        with _AutoDispatchBelowAutograd():
-            return ops._linear_backward.default(grad, packed, scales, *rest)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ops.linear(grad, *ctx.saved_tensors, None, *ctx.description, "float"), *[None] * 5
-
-
 _linear_op = ops.linear.default._op
 # Function.apply is a Python wrapper around this one, for torch.func; it takes an eighth of a call.
 _apply_linear = super(torch.autograd.Function, _Linear).apply  # type: ignore[attr-defined]
@@ -103,6 +110,6 @@ def _recorded_linear(*args: Any) -> Tensor:
 
 register("quantize")
 register("dequantize")
-register("_linear_backward", _LinearBackward.apply)
+register_transpose("_linear_backward", lambda *a: ops.linear(*a[:3], None, *a[3:], "float"))
 embedding = register("embedding")
 linear = register("linear", _recorded_linear)

@@ -10,12 +10,8 @@ from torchqkern._functional import not_quantized
 from torchqkern._tensor import QuantTensor
 
 
-def frozen(weight: QuantTensor, name: str, dims: tuple[str, ...]) -> nn.Parameter:
+def frozen(weight: QuantTensor) -> nn.Parameter:
     """`weight` as a parameter. One that already is a parameter stays shared."""
-    if not isinstance(weight, QuantTensor):
-        raise not_quantized(weight, name)
-    if weight.dim() != len(dims):
-        raise ValueError(f"{name} must have shape ({', '.join(dims)}), got {tuple(weight.shape)}")
     return weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, False)
 
 
@@ -37,9 +33,16 @@ def check_activations(activations: str | None) -> None:
 class QuantModule(nn.Module):
     _quantized: ClassVar[tuple[str, ...]]  # the parameters that are QuantTensors
 
+    def _check_weight(self, weight: QuantTensor, name: str) -> None:
+        """Raises if the module could not run with this weight."""
+        if not isinstance(weight, QuantTensor):
+            raise not_quantized(weight, f"the {name} of a {type(self).__name__}")
+        if weight.dim() != 2:
+            raise ValueError(f"{name} must be one matrix, got shape {tuple(weight.shape)}")
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        if name in self._quantized and param is not None and not isinstance(param, QuantTensor):
-            raise not_quantized(param, f"the {name} of a {type(self).__name__}")
+        if name in self._quantized and param is not None:
+            self._check_weight(param, name)  # type: ignore[arg-type]
         super().register_parameter(name, param)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
@@ -50,7 +53,9 @@ class QuantModule(nn.Module):
         weights: dict[str, Any] = {
             name: p for name, p in self._parameters.items() if isinstance(p, QuantTensor)
         }
-        converted = {name: fn(weight) for name, weight in weights.items()}
+        converted: dict[str, Any] = {name: fn(weight) for name, weight in weights.items()}
+        for name, new in converted.items():
+            self._check_weight(new, name)
         self._parameters.update(dict.fromkeys(weights))
         try:
             super()._apply(fn, recurse)

@@ -22,7 +22,8 @@ class QuantLinear(QuantModule, nn.Linear):
     ) -> None:
         nn.Module.__init__(self)  # nn.Linear's would allocate and fill a float weight
         check_activations(activations)
-        self.weight = frozen(weight, "weight", ("out_features", "in_features"))
+        self._check_weight(weight, "weight")
+        self.weight = frozen(weight)
         self.out_features, self.in_features = weight.shape
         self.register_parameter("bias", bias_parameter(bias, "bias", (self.out_features,)))
         self.activations = activations

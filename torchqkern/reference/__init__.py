@@ -4,6 +4,7 @@ These functions take weights in the canonical layout, so `pack` and `unpack` hav
 here. They are slow, and expand the whole weight.
 """
 
+from torchqkern.reference.moe import moe_ffn, moe_matmul
 from torchqkern.reference.ops import dequantize, embedding, linear, quantize
 
-__all__ = ["dequantize", "embedding", "linear", "quantize"]
+__all__ = ["dequantize", "embedding", "linear", "moe_ffn", "moe_matmul", "quantize"]

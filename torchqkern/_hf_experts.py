@@ -1,0 +1,97 @@
+"""Reads a module that implements transformers' experts interface, without importing transformers.
+
+The interface (`use_experts_implementation`) marks such a module with flags for its layout, and
+gives it an `_apply_gate` that turns the gate and up projections into the input of `down_proj`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchqkern._moe import gate_options
+from torchqkern.nn.experts import QuantExperts, TransformersExperts
+from torchqkern.reference.moe import ACTIVATIONS, activate
+
+_MARKS = ("_apply_gate", "has_gate", "has_bias", "is_transposed", "down_proj")
+_WEIGHTS = {"gate_up_proj", "down_proj"}
+_BIASES = {"gate_up_proj_bias", "down_proj_bias"}
+
+
+def is_experts(module: nn.Module) -> bool:
+    return all(hasattr(module, mark) for mark in _MARKS)
+
+
+def _gate_first(module: Any, tensor: Tensor) -> Tensor:
+    """`tensor`, with the gate's entries before up's along its second dimension."""
+    if getattr(module, "is_concatenated", True):
+        return tensor
+    return torch.cat([tensor[:, ::2], tensor[:, 1::2]], dim=1)
+
+
+def shapes(module: Any) -> dict[str, tuple[int, int, int]]:
+    """The shapes of the weights in QuantExperts' layout."""
+    experts, hidden, inner = (
+        module.down_proj.mT if module.is_transposed else module.down_proj
+    ).shape
+    return {"gate_up": (experts, 2 * inner, hidden), "down": (experts, hidden, inner)}
+
+
+def weight(module: Any, name: str) -> Tensor:
+    """The float "gate_up" or "down", in QuantExperts' layout."""
+    tensor = getattr(module, f"{name}_proj").detach()
+    tensor = tensor.mT if module.is_transposed else tensor
+    return _gate_first(module, tensor) if name == "gate_up" else tensor
+
+
+def gating(module: Any) -> dict[str, Any] | None:
+    """The options that make moe_ffn gate as the module does, if any do.
+
+    They are found by trial, since a model may override the gate without changing its config.
+    """
+    width = shapes(module)["gate_up"][1]
+    shape, generator = (4096 // width + 1, width), torch.Generator().manual_seed(0)
+    noise = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+    probe = (3 * noise).sinh()  # dense around zero, with tails past any clamp
+    expected = module._apply_gate(probe.clone())
+    for name in ACTIVATIONS:
+        keys = ("alpha", "limit") if name == "clamped_swiglu" else ()
+        options = {"activation": name, "alpha": None, "limit": None}
+        options |= {key: getattr(module, key, None) for key in keys}
+        ours = activate(_gate_first(module, probe), *gate_options(**options))  # type: ignore[arg-type]
+        if ours.shape == expected.shape and torch.allclose(ours, expected.double(), 1e-5, 1e-6):
+            return options
+    return None
+
+
+def obstacle(module: Any) -> str | None:
+    """Why QuantExperts cannot stand in for the module, if it cannot."""
+    if not module.has_gate:
+        return "experts without a gate have no kernel"
+    state = {name for name, _ in [*module.named_parameters(), *module.named_buffers()]}
+    plain = _WEIGHTS | _BIASES if module.has_bias else _WEIGHTS
+    if state != plain or getattr(module, "has_post_expert_norm", False):
+        return "these experts do more than gate, up and down"
+    if "forward" in vars(module):
+        return "another library has wrapped its forward"
+    if module.down_proj.is_cuda:
+        return "quantized experts have no CUDA kernel"
+    return None if gating(module) else "its activation has no kernel"
+
+
+def quantized(module: Any, gate_up: Any, down: Any) -> QuantExperts:
+    """The stand-in for the module, given its quantized weights."""
+    biases = {}
+    if module.has_bias:
+        bias = module.gate_up_proj_bias
+        reordered = nn.Parameter(_gate_first(module, bias.detach()), bias.requires_grad)
+        biases = {"gate_up_bias": reordered, "down_bias": module.down_proj_bias}
+    return TransformersExperts(gate_up, down, **biases, **(gating(module) or {}))
+
+
+def become(module: nn.Module, stand_in: QuantExperts) -> None:
+    """Turns the module into its stand-in, keeping its hooks and every reference to it."""
+    common = vars(nn.Module())
+    module.__class__ = type(stand_in)
+    module._parameters, module._modules = stand_in._parameters, stand_in._modules
+    vars(module).update({key: value for key, value in vars(stand_in).items() if key not in common})

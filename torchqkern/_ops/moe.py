@@ -1,0 +1,174 @@
+"""The fake kernels and gradients of the MoE ops."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _AutoDispatchBelowAutograd
+from torch.library import register_fake
+
+from torchqkern._ops import autograd
+from torchqkern._ops.fakes import check_float, check_same_device, check_shape, stack_shape
+from torchqkern._ops.library import LIBRARY, ops
+from torchqkern.reference.moe import ALPHA, LIMIT, activate
+
+
+class _FfnArguments(NamedTuple):
+    """moe_ffn's schema."""
+
+    x: Tensor
+    expert_ids: Tensor
+    router_weights: Tensor
+    gate: Tensor
+    gate_scales: Tensor
+    gate_format: str
+    up: Tensor | None
+    up_scales: Tensor | None
+    up_format: str | None
+    down: Tensor
+    down_scales: Tensor
+    down_format: str
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    intermediate_size: int
+    activation: str = "silu"
+    alpha: float = ALPHA
+    limit: float = LIMIT
+    activations: str | None = None
+
+    def weights(self) -> list[tuple[Any, ...]]:
+        """Each weight as moe_matmul takes it: gate and up, fused or apart, then down."""
+        hidden, inner = self.x.shape[-1], self.intermediate_size
+        gate = (self.gate, self.gate_scales, self.gate_format)
+        down = (self.down, self.down_scales, self.down_format, hidden, inner)
+        if self.up is None:
+            return [(*gate, 2 * inner, hidden), down]
+        up = (self.up, self.up_scales, self.up_format, inner, hidden)
+        return [(*gate, inner, hidden), up, down]
+
+
+def _check_routing(x: Tensor, expert_ids: Tensor, packed: Tensor, *weight: Any) -> None:
+    check_same_device(packed, x=x, expert_ids=expert_ids)
+    check_float(x.dtype, "x")
+    if len(stack_shape(packed, *weight)) != 1:
+        raise RuntimeError(f"packed must be one stack of experts, got shape {tuple(packed.shape)}")
+    if expert_ids.dim() != 2 or expert_ids.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(
+            "expert_ids must be int32 or int64 of shape (tokens, top_k), got "
+            f"{expert_ids.dtype} of shape {tuple(expert_ids.shape)}"
+        )
+
+
+@register_fake("torchqkern::moe_matmul", lib=LIBRARY)
+def _fake_matmul(
+    x: Tensor,
+    expert_ids: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    format: str,
+    out_features: int,
+    in_features: int,
+    activations: str | None = None,
+) -> Tensor:
+    _check_routing(x, expert_ids, packed, scales, format, out_features, in_features)
+    check_shape(x, "x", (*expert_ids.shape[: 2 if x.dim() == 3 else 1], in_features))
+    return x.new_empty((*expert_ids.shape, out_features))
+
+
+@register_fake("torchqkern::moe_ffn", lib=LIBRARY)
+def _fake_ffn(*args: Any) -> Tensor:
+    a = _FfnArguments(*args)
+    for weight in a.weights():
+        _check_routing(a.x, a.expert_ids, *weight)
+    check_same_device(
+        a.gate, router_weights=a.router_weights, gate_up_bias=a.gate_up_bias, down_bias=a.down_bias
+    )
+    check_shape(a.x, "x", (a.expert_ids.shape[0], a.x.shape[-1]))
+    check_shape(a.router_weights, "router_weights", tuple(a.expert_ids.shape))
+    return a.x.new_empty(a.x.shape)
+
+
+LIBRARY.define(
+    "_moe_matmul_backward(Tensor grad, Tensor expert_ids, Tensor packed, Tensor scales, "
+    "str format, int out_features, int in_features) -> Tensor"
+)
+
+
+@register_fake("torchqkern::_moe_matmul_backward", lib=LIBRARY)
+def _fake_matmul_backward(grad: Tensor, expert_ids: Tensor, *weight: Any) -> Tensor:
+    return grad.new_empty((*expert_ids.shape, weight[-1]))
+
+
+def _matmul_backward(
+    grad: Tensor, expert_ids: Tensor, packed: Tensor, scales: Tensor, *description: Any
+) -> Tensor:
+    """grad (tokens, top_k, N) to (tokens, top_k, K), an expert at a time."""
+    result = grad.new_zeros((*expert_ids.shape, description[-1]))
+    for expert in expert_ids[expert_ids != -1].unique().tolist():
+        chosen = (expert_ids == expert).nonzero(as_tuple=True)
+        weight = (packed[expert], scales[expert], *description)
+        result[chosen] = ops._linear_backward(grad[chosen], *weight)
+    return result
+
+
+LIBRARY.impl("_moe_matmul_backward", _matmul_backward, "CompositeExplicitAutograd")
+
+
+class _Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *rest: Any) -> Tensor:
+        ctx.save_for_backward(*rest[:3])
+        ctx.description, ctx.x_is_shared = rest[3:6], x.dim() == 2
+        with _AutoDispatchBelowAutograd():
+            return ops.moe_matmul.default(x, *rest)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x = ops._moe_matmul_backward(grad, *ctx.saved_tensors, *ctx.description)
+        return grad_x.sum(1) if ctx.x_is_shared else grad_x, *[None] * 7
+
+
+def _unfused_ffn(a: _FfnArguments) -> Tensor:
+    """moe_ffn from differentiable parts, in FP32."""
+    *first, down = a.weights()
+    x, ids = a.x.float(), a.expert_ids
+    gate_up = torch.cat([ops.moe_matmul(x, ids, *weight, "float") for weight in first], dim=-1)
+    if a.gate_up_bias is not None:
+        gate_up = gate_up + a.gate_up_bias.float()[ids]
+    outputs = ops.moe_matmul(activate(gate_up, a.activation, a.alpha, a.limit), ids, *down, "float")
+    if a.down_bias is not None:
+        outputs = outputs + a.down_bias.float()[ids]
+    weights = torch.where(ids == -1, 0, a.router_weights.float())
+    return (weights[..., None] * outputs).sum(1)
+
+
+class _Ffn(torch.autograd.Function):
+    """The forward pass stays fused and keeps only its inputs; the backward pass recomputes."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
+        ctx.constants = [None if isinstance(arg, Tensor) else arg for arg in args]
+        with _AutoDispatchBelowAutograd():
+            return ops.moe_ffn.default(*args)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        args = [
+            c if t is None else t for t, c in zip(ctx.saved_tensors, ctx.constants, strict=True)
+        ]
+        wanted = [i for i, needed in enumerate(ctx.needs_input_grad) if needed]
+        with torch.enable_grad():
+            # Fresh views, or x's gradient would count its path through router_weights twice.
+            for i in wanted:
+                args[i] = args[i].view_as(args[i])
+            y = _unfused_ffn(_FfnArguments(*args))
+        grads = torch.autograd.grad(
+            y, [args[i] for i in wanted], grad.to(y.dtype), create_graph=torch.is_grad_enabled()
+        )
+        return tuple(map(dict(zip(wanted, grads, strict=True)).get, range(len(args))))
+
+
+autograd.register_transpose("_moe_matmul_backward", lambda *args: ops.moe_matmul(*args, "float"))
+matmul = autograd.register("moe_matmul", _Matmul.apply)
+ffn = autograd.register("moe_ffn", _Ffn.apply)

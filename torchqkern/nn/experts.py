@@ -1,0 +1,88 @@
+"""QuantExperts. Pickled models name this module, so its classes can never move."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torchqkern._moe import GateUp, ffn_sizes, gate_options, moe_ffn, split_gate_up, stack_shape
+from torchqkern._tensor import QuantTensor
+from torchqkern.nn._module import QuantModule, bias_parameter, check_activations, frozen
+
+
+class QuantExperts(QuantModule):
+    """The experts of one MoE layer, without its router; `moe_ffn` describes the arguments.
+
+    The weights are the parameters `gate_up` (or `gate` and `up`) and `down`.
+    """
+
+    _quantized = ("gate_up", "gate", "up", "down")
+    gate_up: Any
+    gate: Any
+    up: Any
+    down: Any
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+
+    def __init__(
+        self,
+        gate_up: GateUp,
+        down: QuantTensor,
+        *,
+        activation: str = "silu",
+        activations: str | None = None,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        alpha: float | None = None,
+        limit: float | None = None,
+    ) -> None:
+        super().__init__()
+        check_activations(activations)
+        gate_options(activation, alpha, limit)
+        weights = split_gate_up(gate_up)
+        self.num_experts, self.hidden_size, self.intermediate_size = ffn_sizes(weights, down)
+        weights["down"] = down
+        for name in self._quantized:
+            self.register_parameter(name, frozen(weights[name]) if name in weights else None)
+        for name, bias, width in [
+            ("gate_up_bias", gate_up_bias, 2 * self.intermediate_size),
+            ("down_bias", down_bias, self.hidden_size),
+        ]:
+            self.register_parameter(name, bias_parameter(bias, name, (self.num_experts, width)))
+        self.activation, self.activations = activation, activations
+        self.alpha, self.limit = alpha, limit
+
+    def _check_weight(self, weight: QuantTensor, name: str) -> None:
+        stack_shape(weight, name)
+
+    def forward(self, x: Tensor, expert_ids: Tensor, router_weights: Tensor) -> Tensor:
+        """x: (tokens, hidden_size); expert_ids, router_weights: (tokens, top_k)."""
+        fused = self.gate_up
+        return moe_ffn(
+            x,
+            (self.gate, self.up) if fused is None else fused,
+            self.down,
+            expert_ids,
+            router_weights,
+            activation=self.activation,
+            activations=self.activations,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+            alpha=self.alpha,
+            limit=self.limit,
+        )
+
+    def extra_repr(self) -> str:
+        held = [(name, getattr(self, name)) for name in self._quantized]
+        formats = ", ".join(f"{name}={w.format}" for name, w in held if w is not None)
+        return (
+            f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
+            f"intermediate_size={self.intermediate_size}, {formats}, activation={self.activation}"
+        )
+
+
+class TransformersExperts(QuantExperts):
+    """What `quantize_` makes of transformers' experts, whose id for "not here" is num_experts."""
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        expert_ids = top_k_index.masked_fill(top_k_index == self.num_experts, -1)
+        return super().forward(hidden_states, expert_ids, top_k_weights)
