@@ -1,21 +1,23 @@
 """Compares a quantized chat model with its BF16 self: memory, speed, KL divergence, an answer."""
 
 import copy
+import inspect
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import torchqkern as tq
 from benchmarks import options
 from benchmarks.report import Report
 from benchmarks.timing import Calls, race
 
-QUESTION = "Why is the sky blue? Answer in two sentences."
-ANSWER_TOKENS = 64
+QUESTION = "Why is the sky blue? Answer in one sentence."
+ANSWER_TOKENS = 48
 DECODE_CONTEXT, DECODE_TOKENS = 64, 16
 
 # English prose that every Python has: sections of the language reference.
@@ -26,11 +28,19 @@ def read_prompt(model: Any, ids: torch.Tensor) -> None:
     model(ids, logits_to_keep=1)
 
 
-def decode(model: Any, cache: Any, ids: torch.Tensor) -> None:
-    """Feeds given tokens one at a time, so that every model does the same steps."""
-    cache = copy.deepcopy(cache)
-    for token in ids.split(1, dim=1):
-        model(token, past_key_values=cache)
+def decoder(model: Any, context: torch.Tensor, ids: torch.Tensor) -> Callable[[], None]:
+    """Feeds given tokens one at a time after `context`, so that every model does the same steps."""
+    renamed = "cache" in inspect.signature(model.forward).parameters
+    keyword = "cache" if renamed else "past_key_values"
+    filled = DynamicCache(config=model.config)
+    model(context, **{keyword: filled})
+
+    def decode() -> None:
+        cache = copy.deepcopy(filled)
+        for token in ids.split(1, dim=1):
+            model(token, **{keyword: cache})
+
+    return decode
 
 
 def answer(model: Any, tokenizer: Any) -> str:
@@ -61,10 +71,7 @@ def speeds(
     """ids: (1, prompt tokens). Ratios are to the first model."""
     context, steps = ids[:, :DECODE_CONTEXT], ids[:, -DECODE_TOKENS:]
     prompts: dict[str, Calls] = {name: [partial(read_prompt, m, ids)] for name, m in models.items()}
-    decodes: dict[str, Calls] = {
-        name: [partial(decode, model, model(context, use_cache=True).past_key_values, steps)]
-        for name, model in models.items()
-    }
+    decodes: dict[str, Calls] = {name: [decoder(m, context, steps)] for name, m in models.items()}
     rows: dict[str, dict[str, float]] = {name: {} for name in models}
     for phase, contenders, tokens in (("prompt", prompts, ids), ("decode", decodes, steps)):
         timings = race(contenders, seconds)

@@ -2,13 +2,14 @@
 
 import importlib
 import json
+import os
 from functools import partial
 
 import pytest
 import torch
 
 import torchqkern as tq
-from benchmarks import timing
+from benchmarks import summary, timing
 
 pytest.importorskip("gguf")
 
@@ -63,3 +64,28 @@ def test_overhead_covers_both_dtypes(tmp_path):
 def test_quantize_reports_the_error(tmp_path):
     (row,) = run("quantize", "--formats q4_k --rows 2", tmp_path)
     assert row["normal"] == pytest.approx(0.070, abs=0.002)
+
+
+@pytest.fixture
+def small_experts(monkeypatch):
+    moe = importlib.import_module("benchmarks.moe")
+    monkeypatch.setitem(moe.MODELS, "qwen3", moe.Experts(256, 512, 4, 2))
+
+
+@pytest.mark.usefixtures("small_experts")
+def test_moe_covers_both_projections_and_can_be_summarized(tmp_path, capsys):
+    rows = run("moe", "--formats q4_k --models qwen3 --tokens 1 9", tmp_path)
+    cases = [(row["projection"], row["tokens"]) for row in rows]
+    assert cases == [("up", 1), ("up", 9), ("down", 1), ("down", 9)]
+
+    for row, share in zip(rows, (0.9, 0.1, 0.8, 0.1), strict=True):
+        row["of read"] = share
+    (tmp_path / "edited.json").write_text(json.dumps({"rows": rows}))
+    summary.main([str(tmp_path / "edited.json"), "--columns", "of read@1", "of read@9"])
+    assert capsys.readouterr().out.endswith("| `q4_k` | 80%-90% | 10% |\n")
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's /proc")
+@pytest.mark.usefixtures("small_experts")
+def test_moe_scaling_covers_each_length(tmp_path):
+    assert [row["tokens"] for row in run("moe_scaling", "--tokens 3 70", tmp_path)] == [3, 70]

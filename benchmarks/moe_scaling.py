@@ -1,0 +1,90 @@
+"""Shows how the time and the scratch memory of tq.moe_ffn grow with the prompt. Needs glibc."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import torchqkern as tq
+from benchmarks import options
+from benchmarks.moe import MODELS, Experts
+from benchmarks.report import Report
+from benchmarks.timing import check, race
+from benchmarks.weights import RandomWeight
+
+CHECKED_TOKENS = 64
+
+
+def _status_bytes(field: str) -> int:
+    (kib,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(kib) << 10
+
+
+class ScratchMeter:
+    """Counts from its creation, so that memory which an earlier call kept for reuse shows too."""
+
+    def __init__(self) -> None:
+        self._trim = partial(ctypes.CDLL(None).malloc_trim, 0)
+        self._trim()
+        self._before = _status_bytes("VmRSS")
+
+    def peak(self, call: Callable[[], torch.Tensor]) -> int:
+        """The most resident memory during `call`, less its output."""
+        self._trim()
+        Path("/proc/self/clear_refs").write_text("5")  # resets this process's VmHWM
+        output = call()
+        return _status_bytes("VmHWM") - self._before - output.nbytes
+
+
+def rows_for(
+    format: str, experts: Experts, token_counts: list[int], seconds: float
+) -> list[dict[str, object]]:
+    gate_up = RandomWeight((experts.count, 2 * experts.intermediate, experts.hidden), format)
+    down = RandomWeight((experts.count, experts.hidden, experts.intermediate), format)
+    weights = gate_up.quantized(torch.float32), down.quantized(torch.float32)
+    longest = max(*token_counts, 2)
+    x, (ids,) = torch.randn(longest, experts.hidden), experts.routings(longest)
+    shares = torch.rand(ids.shape).softmax(-1)
+    calls = {n: partial(tq.moe_ffn, x[:n], *weights, ids[:n], shares[:n]) for n in token_counts}
+
+    meter = ScratchMeter()
+    scratch = {n: meter.peak(calls[n]) for n in sorted(calls)}
+    for n, call in calls.items():
+        last = slice(max(n - CHECKED_TOKENS, 0), n)
+        gate, up = gate_up.product(x[last, None], ids[last]).chunk(2, -1)
+        expected = (down.product(F.silu(gate) * up, ids[last]) * shares[last, :, None]).sum(1)
+        check("moe_ffn", call()[last], expected, 4e-2)
+    timings = race({str(n): [call] for n, call in calls.items()}, seconds)
+    return [
+        {
+            "tokens": n,
+            "ms": 1e3 * timing.seconds,
+            "spread": timing.spread,
+            "us/token": 1e6 * timing.seconds / n,
+            "scratch MB": scratch[n] / 1e6,
+        }
+        for n, timing in zip(calls, timings.values(), strict=True)
+    ]
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = options.parser(__doc__)
+    parser.add_argument("--format", type=options.format_name, default="q4_k")
+    parser.add_argument("--model", choices=MODELS, default="qwen3")
+    parser.add_argument("--tokens", nargs="+", type=options.positive, default=[512, 2048, 5120])
+    options.add_race(parser, seconds=1.0)
+    args = parser.parse_args(argv)
+    with options.applied(args) as setting:
+        columns = {"tokens": "d", "ms": ".1f", "spread": ".0%", "us/token": ".0f"}
+        setting |= {"format": args.format, "model": args.model}
+        report = Report(setting, columns | {"scratch MB": ".1f"}, args.json)
+        for row in rows_for(args.format, MODELS[args.model], args.tokens, args.seconds):
+            report.add(row)
+
+
+if __name__ == "__main__":
+    main()
