@@ -121,6 +121,15 @@ def test_compile_with_dynamic_shapes_and_gradients(format):
             assert_near(a, b)
 
 
+def test_inductor_gives_the_eager_result():
+    torch.compiler.reset()
+    block = Block("q4_0")
+    compiled = torch.compile(block.experts, dynamic=True, fullgraph=True)
+    with torch.no_grad():
+        for x in (torch.randn(1, 96), torch.randn(9, 96)):
+            assert_same(compiled(x, *block.route(x)), block(x))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict):
     block, shapes = Block("q4_0"), [{0: torch.export.Dim("tokens")}]

@@ -187,9 +187,11 @@ def test_a_module_moves_to_cuda_and_back():
 def test_a_ggml_module_refuses_cuda_and_stays_whole():
     layer, x = quant_linear("q4_0"), torch.randn(3, 64)
     expected = layer(x)
+    model = nn.Sequential(nn.LayerNorm(64), layer)
     with pytest.raises(ValueError, match="q4_0 has no CUDA kernel"):
-        layer.cuda()
+        model.cuda()
     assert_same(layer(x), expected)
+    assert model.cpu()(x).shape == expected.shape
 
 
 @needs_cuda

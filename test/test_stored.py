@@ -1,5 +1,6 @@
 """What is saved. The files in data/ were written by release 0.1: never write them again."""
 
+import copy
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def test_version_1_opens(name):
 
 def test_a_later_version_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("torchqkern._tensor.STORED_VERSION", 99)
+        patch.setattr("torchqkern._stored.VERSION", 99)
         torch.save(quant_linear("q4_0").state_dict(), tmp_path / "future.pt")
     with pytest.raises(ValueError, match=r"stored in version 99.*upgrade torchqkern"):
         torch.load(tmp_path / "future.pt", weights_only=True)
@@ -46,6 +47,19 @@ def test_a_file_holds_the_canonical_bytes(tmp_path):
     assert weight.to_ggml().numpy().tobytes() in (tmp_path / "weight.pt").read_bytes()
     for options in ({"mmap": True}, {"map_location": "meta"}):
         assert torch.load(tmp_path / "weight.pt", **options).shape == (40, 64)
+
+
+def test_tied_weights_are_stored_once_and_load_as_one(tmp_path):
+    model = torch.nn.Sequential(*(quant_linear("q8_0", bias=False) for _ in range(2)))
+    model[1].weight = model[0].weight
+    torch.save(model.state_dict(), tmp_path / "tied.pt")
+    assert (tmp_path / "tied.pt").read_bytes().count(
+        model[0].weight.to_ggml().numpy().tobytes()
+    ) == 1
+    first, second = torch.load(tmp_path / "tied.pt", weights_only=True).values()
+    for alias in (second, copy.copy(first)):
+        first.copy_(torch.randn(40, 64))
+        assert_same(alias.to_ggml(), first.to_ggml())
 
 
 def test_a_changed_byte_is_noticed(tmp_path):

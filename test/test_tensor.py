@@ -61,7 +61,7 @@ def test_a_cast_leaves_the_values_alone(format, dtype, device):
         with mode():
             cast = weight.to(dtype)
         assert (type(cast), cast.dtype, cast.nbytes) == (tq.QuantTensor, dtype, weight.nbytes)
-        assert_same(cast.dequantize(torch.float32).double(), values)
+        assert_same(cast.dequantize(torch.float64), values)
 
 
 @both_kinds

@@ -5,7 +5,7 @@ from torchqkern._convert import QuantizeReport, quantize_
 from torchqkern._functional import linear
 from torchqkern._info import __version__, info
 from torchqkern._moe import moe_ffn, moe_matmul
-from torchqkern._plain import from_plain, to_plain
+from torchqkern._stored import from_plain, to_plain
 from torchqkern._tensor import QuantTensor, quantize
 
 __all__ = [

@@ -17,9 +17,6 @@ from torchqkern._ops import autograd
 from torchqkern._ops.layout import FLOAT_DTYPES, check_device
 from torchqkern._ops.library import ops
 
-# Stored with every saved weight. Raise it when the stored form changes, and keep reading the old.
-STORED_VERSION = 1
-
 # What each supported aten op does to a QuantTensor; _aten.py fills it.
 ATEN_HANDLERS: dict[Any, Callable[..., Any]] = {}
 
@@ -99,6 +96,8 @@ class QuantTensor(Tensor):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values as a plain tensor, in `dtype` or else in this tensor's own."""
         dtype = self.dtype if dtype is None else dtype
+        if dtype == torch.float64:  # the formats define their values in FP32
+            return self.dequantize(torch.float32).double()
         check_dtype(dtype, "dtype")
         return ops.dequantize(self._packed, self._scales, *self._description, dtype)
 
@@ -162,19 +161,9 @@ class QuantTensor(Tensor):
         return memo[id(self)]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        data, scales = self._canonical(), self._scales.clone()
-        header = self._header()
-        header.update(parameter=isinstance(self, torch.nn.Parameter), sum=_checksum(data, scales))
-        return _rebuild, (header, data, scales)
+        from torchqkern import _stored  # which imports this module
 
-    def _header(self) -> dict[str, Any]:
-        """With the canonical bytes and the scales, all that is stored of a weight."""
-        return {
-            "version": STORED_VERSION,
-            "format": self.format,
-            "in_features": self._description[2],
-            "dtype": str(self.dtype).removeprefix("torch."),
-        }
+        return _stored.reduce(self)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return ["_packed", "_scales"], (self._description, self.dtype)
@@ -284,42 +273,3 @@ def quantize(weight: Tensor, format: str) -> QuantTensor:
     source = weight.detach() if weight.is_meta else weight.detach().cpu()
     data, scales = ops.quantize(source, spec.name)
     return from_canonical(data, scales, spec, weight.shape[-1], weight.dtype, weight.device)
-
-
-def _checksum(data: Tensor, scales: Tensor) -> int | None:
-    """The sum, modulo 2^32, of the 32-bit words of each; None if they hold no values."""
-    if data.is_meta or type(data) is not Tensor:
-        return None
-    total = 0
-    for part in (data, scales):
-        octets = part.flatten().view(torch.uint8)
-        words, tail = octets.tensor_split([len(octets) // 4 * 4])
-        total += int(words.view(torch.int32).sum(dtype=torch.int32)) + int(tail.sum())
-    return total % 2**32
-
-
-def _rebuild(header: dict[str, Any], data: Tensor, scales: Tensor) -> Tensor:
-    """Opens a stored weight. Saved files name this function, so it can never move."""
-    if header.get("version") != STORED_VERSION:
-        raise ValueError(
-            f"this weight is stored in version {header.get('version')} of torchqkern's layout, and "
-            f"this release reads version {STORED_VERSION}; upgrade torchqkern"
-        )
-    # torch's old file format fills tensors only after this function has run.
-    if header.get("sum") is not None and _checksum(data, scales) not in (None, header["sum"]):
-        raise ValueError(
-            "a stored weight does not match its checksum: the file is damaged, or was saved with "
-            "_use_new_zipfile_serialization=False, which cannot hold a QuantTensor"
-        )
-    spec, dtype = lookup(header["format"]), getattr(torch, header["dtype"], header["dtype"])
-    weight = from_canonical(data, scales, spec, header["in_features"], dtype, data.device)
-    expected = (*data.shape[:-2], spec.scale_count(data.shape[-2]))
-    if scales.dtype != torch.float32 or scales.shape != expected:
-        raise ValueError(
-            f"the stored scales must be float32 of shape {expected}, got {scales.dtype} of shape "
-            f"{tuple(scales.shape)}"
-        )
-    return torch.nn.Parameter(weight, requires_grad=False) if header.get("parameter") else weight
-
-
-torch.serialization.add_safe_globals([_rebuild])
