@@ -10,7 +10,7 @@ from torchqkern import _cuda_probes
 from torchqkern._cuda_hooks import Hooks
 
 LIBRARY_PATH = Path(__file__).with_name("_C_cuda.abi3.so")
-_CHECKED_ON = "only compiled"
+_CHECKED_ON = "emulation only: compiled with nvcc, and not yet run or timed on a GPU"
 
 
 @cache

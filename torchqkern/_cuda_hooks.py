@@ -58,13 +58,13 @@ class Hooks:
         return chosen, possible
 
     @contextmanager
-    def forcing(self, plan: Plan, prefetch: int = 64) -> Iterator[None]:
+    def forcing(self, plan: Plan) -> Iterator[None]:
         """Makes this thread's 16-bit matmuls use `plan`."""
-        self._library.tq_cuda_force_plan(plan.tiling, plan.splits, prefetch)
+        self._library.tq_cuda_force_plan(plan.tiling, plan.splits)
         try:
             yield
         finally:
-            self._library.tq_cuda_force_plan(-1, 0, 0)
+            self._library.tq_cuda_force_plan(-1, 0)
 
     def probe(self, index: int, stream: int, name: str, words: Tensor, output: Tensor) -> bool:
         """Runs one primitive, unless the device lacks it."""

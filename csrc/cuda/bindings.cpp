@@ -69,7 +69,7 @@ fpx::WeightShape check_weight(const Tensor& packed, const std::string& format, i
   return shape;
 }
 
-Tensor pack(Tensor data, std::string format, int64_t in_features) {
+Tensor pack(Tensor data, const Text& format, int64_t in_features) {
   check_canonical(data, parse_format(format), in_features);
   const fpx::WeightShape shape =
       weight_shape(format, leading_count(data.sizes(), 2), data.size(data.dim() - 2), in_features);
@@ -80,7 +80,7 @@ Tensor pack(Tensor data, std::string format, int64_t in_features) {
   return packed;
 }
 
-Tensor unpack(Tensor packed, std::string format, int64_t out_features, int64_t in_features) {
+Tensor unpack(Tensor packed, const Text& format, int64_t out_features, int64_t in_features) {
   const fpx::WeightShape shape = check_weight(packed, format, out_features, in_features);
   const OnDeviceOf on(packed);
   const Tensor data = new_empty(
@@ -90,7 +90,7 @@ Tensor unpack(Tensor packed, std::string format, int64_t out_features, int64_t i
   return data;
 }
 
-Tensor dequantize(Tensor packed, Tensor scales, std::string format, int64_t out_features,
+Tensor dequantize(Tensor packed, Tensor scales, const Text& format, int64_t out_features,
                   int64_t in_features, ScalarType type) {
   const fpx::WeightShape shape = check_weight(packed, format, out_features, in_features);
   check_scales(scales, packed, kMatrixDims, shape.format, out_features);
@@ -104,8 +104,8 @@ Tensor dequantize(Tensor packed, Tensor scales, std::string format, int64_t out_
 }
 
 Tensor linear(Tensor x, Tensor packed, Tensor scales, std::optional<Tensor> bias,
-              std::string format, int64_t out_features, int64_t in_features,
-              std::optional<std::string> activations) {
+              const Text& format, int64_t out_features, int64_t in_features,
+              const std::optional<Text>& activations) {
   check_same_device(x, "x", packed);
   const fpx::WeightShape shape = check_weight(packed, format, out_features, in_features);
   const DType dtype = check_linear(x, packed, kMatrixDims, bias, out_features, in_features);

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -33,12 +34,19 @@ Level loaded_level(int index) {
   return static_cast<Level>(attributes.maxThreadsPerBlock / kWarpSize);
 }
 
+// Memory moves data on both edges of its clock. Some integrated GPUs report no clock at all.
+float memory_rate(int index) {
+  const float transfers = 2.0f * attribute(cudaDevAttrMemoryClockRate, index) /
+                          std::max(attribute(cudaDevAttrClockRate, index), 1);
+  return std::max(transfers * attribute(cudaDevAttrGlobalMemoryBusWidth, index) / 8, 64.0f);
+}
+
 Device describe(int index) {
-  Device device{index,
-                loaded_level(index),
-                attribute(cudaDevAttrMultiProcessorCount, index),
-                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
-                {}};
+  Device device{.index = index,
+                .level = loaded_level(index),
+                .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index),
+                .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
+                .memory_rate = memory_rate(index)};
   if (device.level < Level::sm90) return device;
   allow_all_shared_memory<marker>(device);
   for (int size = 1; size <= kMaxClusterSize; ++size) {

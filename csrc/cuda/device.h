@@ -19,7 +19,8 @@ struct Device {
   int index;
   Level level;
   int multiprocessors;
-  int shared_bytes;  // the most that one block may have
+  int shared_bytes;   // the most that one block may have
+  float memory_rate;  // bytes that DRAM can give in one cycle of the multiprocessors
   // How many clusters of each size run at once, at one block a multiprocessor; 0 below sm90.
   // A cluster lies within one group of multiprocessors, so large ones leave some idle.
   int clusters[kMaxClusterSize + 1];

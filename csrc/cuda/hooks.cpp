@@ -21,8 +21,8 @@ void write_plan(std::ostream& out, const fpx::Plan& plan) {
 }  // namespace
 
 // A negative tiling gives the choice back to the planner.
-TQ_EXPORT void tq_cuda_force_plan(int tiling, int splits, int prefetch) {
-  forced_plan() = tiling < 0 ? std::nullopt : std::optional(fpx::Plan{tiling, splits, prefetch});
+TQ_EXPORT void tq_cuda_force_plan(int tiling, int splits) {
+  forced_plan() = tiling < 0 ? std::nullopt : std::optional(fpx::Plan{tiling, splits});
 }
 
 // A line for the planner's choice, then one for each plan that the device can run.
@@ -44,7 +44,6 @@ TQ_EXPORT const char* tq_cuda_level(int index) {
   return answer([&](std::ostream& out) {
     constexpr const char* kNames[] = {"sm75", "sm80", "sm90", "sm90a"};
     out << kNames[static_cast<int>(use_device(index).level) - static_cast<int>(Level::sm75)];
-    for (int i = 1; i <= 8; ++i) out << ' ' << use_device(index).clusters[i];
   });
 }
 

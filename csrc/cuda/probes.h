@@ -1,4 +1,4 @@
-// Small kernels that each run one primitive of ptx.cuh on given words. Their outputs on a real GPU
+// Small kernels that each run one primitive of ptx.cuh on given words. Their outputs
 // are recorded in torchqkern/_cuda_probes.py, and both the emulator and `check` must repeat them.
 #pragma once
 

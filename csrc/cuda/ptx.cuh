@@ -257,9 +257,10 @@ TQ_PTX void wait_for_wgmma() {
 template <DType T, int Tiles>
 TQ_PTX void wgmma(float (&d)[Tiles][4], const uint32_t (&a)[4], const void* b) {
   static_assert(Tiles == 2 || (Tiles % 4 == 0 && Tiles <= 20));
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRowStride = uint64_t{1024 / 16} << 32;
-  [[maybe_unused]] const uint64_t descriptor =
-      kSwizzle128 | kEightRowStride | (shared_address(b) & 0x3ffff) / 16;
+  // The 128-byte swizzle; 1024 bytes from eight rows to the next; and a field that it leaves
+  // unused.
+  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | 1 << 16;
+  [[maybe_unused]] const uint64_t descriptor = kLayout | (shared_address(b) & 0x3ffff) / 16;
   TQ_WGMMA(16, "{%8, %9, %10, %11}, %12");
   TQ_WGMMA(32, "{%16, %17, %18, %19}, %20");
   TQ_WGMMA(64, "{%32, %33, %34, %35}, %36");

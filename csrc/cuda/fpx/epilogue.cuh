@@ -47,14 +47,11 @@ class Epilogue {
   __device__ void write(const Accumulators<Shape>& accumulators) const {
     ptx::sync_block();  // the stages are no longer read
     share(accumulators);
-    if (m_.clustered()) {
-      ptx::sync_cluster();
-      collect(m_.splits, work_.split);
-      ptx::sync_cluster();  // a block's memory goes when it ends
-    } else {
-      ptx::sync_block();
-      collect(1, 0);
-    }
+    const bool clustered = m_.clustered();
+    if (clustered) ptx::sync_cluster();
+    if (!clustered) ptx::sync_block();
+    collect(clustered ? m_.splits : 1, clustered ? work_.split : 0);
+    if (clustered) ptx::sync_cluster();  // a block's memory goes when it ends
   }
 
  private:
@@ -78,13 +75,13 @@ class Epilogue {
   }
 
   // Adds up and stores this block's share of the tokens that `blocks` blocks have summed.
-  __device__ __forceinline__ void collect(int blocks, int rank) const {
+  __device__ void collect(int blocks, int rank) const {
     const int team = threadIdx.x / kRuns, step = blocks * kTeams;
     if (team >= kTeams || row_ >= m_.rows) return;
     const float* column = sums() + threadIdx.x % kRuns * kRun;
     for (int first = team * blocks + rank; first < work_.tokens; first += kBatch * step) {
       float4 totals[kBatch] = {};
-#pragma unroll 2
+#pragma unroll(kBatch < 4 ? 2 : 1)
       for (int block = 0; block < blocks; ++block) {
         const float* source = blocks > 1 ? ptx::in_block(column, block) : column;
 #pragma unroll
@@ -110,22 +107,21 @@ class Epilogue {
 
   __device__ void store(float4 total, int token) const {
     const float c = m_.decoder.correction;
-    const float run[kRun] = {total.x * c, total.y * c, total.z * c, total.w * c};
-    const int64_t offset = int64_t{token} * m_.rows + row_;
-    uint16_t* y = static_cast<uint16_t*>(m_.y) + offset;
-    if (m_.partials == nullptr && m_.rows % kRun == 0) {
-      *reinterpret_cast<uint2*>(y) = {ptx::round_pair<T>(finish_[0](run[0]), finish_[1](run[1])),
-                                      ptx::round_pair<T>(finish_[2](run[2]), finish_[3](run[3]))};
+    total = {total.x * c, total.y * c, total.z * c, total.w * c};
+    if (m_.partials) {
+      *reinterpret_cast<float4*>(m_.partial(work_.split, token, row_)) = total;
+      return;
+    }
+    const uint2 run = {ptx::round_pair<T>(finish_[0](total.x), finish_[1](total.y)),
+                       ptx::round_pair<T>(finish_[2](total.z), finish_[3](total.w))};
+    uint16_t* y = static_cast<uint16_t*>(m_.y) + int64_t{token} * m_.rows + row_;
+    if (m_.rows % kRun == 0) {
+      *reinterpret_cast<uint2*>(y) = run;
       return;
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      if (row_ + i >= m_.rows) break;
-      if (m_.partials) {
-        m_.partials[int64_t{work_.split} * m_.tokens * m_.rows + offset + i] = run[i];
-      } else {
-        y[i] = from_float<T>(finish_[i](run[i]));
-      }
+      if (row_ + i < m_.rows) y[i] = (i < 2 ? run.x : run.y) >> 16 * (i % 2);
     }
   }
 
@@ -139,12 +135,12 @@ class Epilogue {
 // so it is safe on any number of streams and in graphs.
 template <DType T>
 __global__ void add_partials_kernel(const Matmul m) {
-  const int64_t item = thread_item(), count = int64_t{m.tokens} * m.rows;
-  if (item >= count) return;
+  const int64_t item = thread_item(), token = item / m.rows, row = item % m.rows;
+  if (token >= m.tokens) return;
   RowFinish<T> finish;
-  finish.load(m, item % m.rows);
+  finish.load(m, row);
   float sum = 0;
-  for (int split = 0; split < m.splits; ++split) sum += m.partials[split * count + item];
+  for (int split = 0; split < m.splits; ++split) sum += *m.partial(split, token, row);
   static_cast<Element<T>*>(m.y)[item] = from_float<T>(finish(sum));
 }
 

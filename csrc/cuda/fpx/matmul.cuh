@@ -13,7 +13,7 @@ struct Matmul {
   const float* scales;  // (rows,)
   const void* bias;     // (rows,), or null
   void* y;              // (tokens, rows)
-  // (splits, tokens, rows): where blocks leave their sums when K is split and they are no cluster.
+  // (splits, tokens, 16 * row_tiles): where blocks that split K leave their sums, if no cluster.
   float* partials;
   int64_t x_row_bytes;
   int tokens;
@@ -21,13 +21,12 @@ struct Matmul {
   int row_tiles;
   int column_tiles;
   int splits;
-  int prefetch_tiles;
   Decoder decoder;
 
   constexpr bool clustered() const { return splits > 1 && partials == nullptr; }
 
-  constexpr int64_t blocks(int block_tokens, int block_rows) const {
-    return ceil_div(int64_t{tokens}, block_tokens) * ceil_div(rows, block_rows) * splits;
+  __device__ float* partial(int split, int token, int row) const {
+    return partials + (int64_t{split} * tokens + token) * row_tiles * kTileRows + row;
   }
 
   __device__ const uint8_t* tile(int bits, int row_tile, int column_tile) const {
@@ -67,7 +66,8 @@ struct Work {
 // Starts the block's first weights towards L2 while the kernel before ours drains, then waits
 // for that kernel. A small layer takes little longer than a launch, so this gap is worth filling.
 __device__ inline void begin_block(const Matmul& m, const Work& work, int bits, int row_tiles) {
-  const int bytes = min(work.column_tiles, m.prefetch_tiles / row_tiles) * tile_bytes(bits);
+  constexpr int kPrefetchTiles = 64;
+  const int bytes = min(work.column_tiles, kPrefetchTiles / row_tiles) * tile_bytes(bits);
   if (int(threadIdx.x) < row_tiles && bytes > 0) {
     ptx::prefetch_to_l2(m.tile(bits, work.first_row_tile + threadIdx.x, work.first_column_tile),
                         bytes);

@@ -44,7 +44,8 @@ struct Scratch {
     const bool aligned = (reinterpret_cast<uintptr_t>(op.x) | x_row_bytes) % kAlignment == 0;
     x_bytes = aligned ? 0 : op.tokens * padded_row_bytes;
     const bool leaves_partials = plan.splits > 1 && device.level < Level::sm90;
-    partial_bytes = leaves_partials ? int64_t{4} * plan.splits * op.tokens * op.shape.rows : 0;
+    const int64_t sums = int64_t{op.tokens} * op.shape.row_tiles() * kTileRows;
+    partial_bytes = leaves_partials ? plan.splits * sums * sizeof(float) : 0;
   }
 };
 
@@ -71,7 +72,7 @@ Plan plan_linear(const Device& device, const Linear& op, std::optional<Plan> for
         "on 7.5 use float16 or float32");
   }
   if (op.dtype == DType::f32) return {0, 1};
-  if (!forced) return choose_plan(device, op.shape, op.tokens);
+  if (!forced) return remembered_plan(device, op.shape, op.tokens);
   if (!is_possible(*forced, device, op.shape)) {
     throw std::runtime_error("the forced plan does not fit this device and weight");
   }
@@ -106,7 +107,6 @@ void linear(const Queue& queue, const Linear& op, const Plan& plan, uint8_t* scr
       .row_tiles = op.shape.row_tiles(),
       .column_tiles = op.shape.column_tiles(),
       .splits = plan.splits,
-      .prefetch_tiles = plan.prefetch_tiles,
       .decoder = Decoder::of(op.shape.format, op.dtype == DType::bf16 ? DType::bf16 : DType::f16)};
   with_kernels(op.shape, [&](auto kernels) { kernels.matmul(queue, m, op.dtype, plan.tiling); });
   if (m.partials) {

@@ -11,7 +11,6 @@ static_assert(kMaxSplits <= kMaxClusterSize);
 struct Plan {
   int tiling;  // index into kTilings
   int splits;
-  int prefetch_tiles = 64;
 };
 
 // Whether the device can run the plan on this weight.
@@ -19,5 +18,8 @@ bool is_possible(const Plan& plan, const Device& device, const WeightShape& shap
 
 // Depends on nothing but its arguments, so a call gives the same bits every time.
 Plan choose_plan(const Device& device, const WeightShape& shape, int tokens);
+
+// The same. Choosing takes microseconds, and a model asks for the same few plans again and again.
+Plan remembered_plan(const Device& device, const WeightShape& shape, int tokens);
 
 }  // namespace tq::cuda::fpx

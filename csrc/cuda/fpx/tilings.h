@@ -27,6 +27,10 @@ struct Tiling {
   constexpr int row_tiles() const { return row_warps * warp_tiles; }
   constexpr int rows() const { return row_tiles() * kTileRows; }
 
+  constexpr int64_t blocks(int64_t y_tokens, int y_rows) const {
+    return ceil_div(y_tokens, tokens) * ceil_div(y_rows, rows());
+  }
+
   constexpr int x_stage_bytes() const { return column_warps * tokens * kTileColumns * 2; }
   constexpr int weight_stage_bytes(int bits) const {
     return column_warps * row_tiles() * tile_bytes(bits);
@@ -49,21 +53,20 @@ struct Tiling {
 };
 
 inline constexpr Tiling kTilings[] = {
-    {Engine::mma, 8, 2, 1, 8, 4, 2},     {Engine::mma, 8, 2, 2, 4, 4, 3},
-    {Engine::mma, 8, 2, 4, 2, 4, 3},     {Engine::mma, 8, 1, 1, 8, 4, 3},
-    {Engine::mma, 8, 2, 1, 4, 5, 4},     {Engine::mma, 8, 2, 2, 4, 6, 2},
-    {Engine::mma, 16, 2, 1, 8, 3, 2},    {Engine::mma, 16, 2, 2, 4, 5, 2},
-    {Engine::mma, 16, 2, 4, 2, 4, 3},    {Engine::mma, 16, 2, 2, 2, 5, 4},
-    {Engine::mma, 16, 3, 1, 8, 3, 2},    {Engine::mma, 16, 4, 1, 4, 5, 2},
-    {Engine::mma, 32, 2, 2, 4, 3, 2},    {Engine::mma, 32, 2, 4, 2, 4, 2},
-    {Engine::mma, 64, 2, 4, 2, 3, 2},    {Engine::mma, 64, 2, 8, 1, 4, 2},
-    {Engine::wgmma, 16, 1, 8, 1, 8, 3},  {Engine::wgmma, 16, 2, 8, 1, 6, 2},
-    {Engine::wgmma, 32, 1, 8, 1, 8, 2},  {Engine::wgmma, 32, 2, 8, 1, 6, 2},
-    {Engine::wgmma, 64, 1, 8, 1, 7, 2},  {Engine::wgmma, 64, 2, 8, 1, 8, 1},
-    {Engine::wgmma, 64, 1, 4, 1, 6, 3},  {Engine::wgmma, 96, 2, 8, 1, 7, 1},
-    {Engine::wgmma, 96, 1, 8, 1, 5, 2},  {Engine::wgmma, 128, 1, 8, 1, 8, 1},
-    {Engine::wgmma, 128, 2, 8, 1, 6, 1}, {Engine::wgmma, 160, 2, 8, 1, 6, 1},
-    {Engine::wgmma, 160, 1, 8, 1, 7, 1}, {Engine::wgmma, 128, 1, 12, 1, 6, 1},
+    {Engine::mma, 8, 2, 1, 8, 4, 2},      //  32 rows
+    {Engine::mma, 8, 2, 2, 4, 4, 3},      //  64
+    {Engine::mma, 16, 2, 2, 4, 4, 2},     //  64
+    {Engine::mma, 16, 2, 4, 2, 4, 3},     // 128
+    {Engine::mma, 32, 2, 4, 2, 4, 2},     // 128
+    {Engine::mma, 64, 2, 4, 1, 3, 2},     // 128
+    {Engine::mma, 64, 2, 8, 1, 4, 1},     // 256
+    {Engine::wgmma, 32, 1, 8, 1, 8, 2},   // 128
+    {Engine::wgmma, 64, 1, 8, 1, 7, 2},   // 128
+    {Engine::wgmma, 64, 2, 8, 1, 8, 1},   // 256
+    {Engine::wgmma, 96, 2, 8, 1, 7, 1},   // 256
+    {Engine::wgmma, 128, 1, 8, 1, 8, 1},  // 128
+    {Engine::wgmma, 128, 2, 8, 1, 6, 1},  // 256
+    {Engine::wgmma, 160, 2, 8, 1, 6, 1},  // 256
 };
 inline constexpr int kTilingCount = std::size(kTilings);
 

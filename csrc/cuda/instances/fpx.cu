@@ -12,11 +12,11 @@ namespace {
 template <int Bits, DType T, int Index>
 void launch_tiling(const Queue& queue, const Matmul& m) {
   constexpr Tiling shape = kTilings[Index];
-  const Grid grid{.blocks = m.blocks(shape.tokens, shape.rows()),
+  const Grid grid{.blocks = shape.blocks(m.tokens, m.rows) * m.splits,
                   .threads = shape.threads(),
                   .shared_bytes = shape.shared_bytes(Bits, queue.device.level),
                   .cluster_size = m.clustered() ? m.splits : 1,
-                  .starts_early = m.prefetch_tiles >= 0};
+                  .starts_early = true};
   if constexpr (shape.engine == Engine::mma) {
     launch<mma_kernel<Bits, T, Index>>(queue, grid, m);
   } else {
@@ -55,8 +55,8 @@ void Kernels<Bits>::matmul(const Queue& queue, const Matmul& m, DType dtype, int
   constexpr auto all = std::make_integer_sequence<int, kTilingCount>();
   if (dtype == DType::f16) return launch_tiling<Bits, DType::f16>(queue, m, tiling, all);
   if (dtype == DType::bf16) return launch_tiling<Bits, DType::bf16>(queue, m, tiling, all);
-  launch<fp32::kernel<Bits>>(
-      queue, {m.blocks(fp32::kTokens, fp32::kRows), fp32::kThreads, sizeof(fp32::SharedSums)}, m);
+  const int64_t blocks = ceil_div(int64_t{m.tokens}, fp32::kTokens) * ceil_div(m.rows, fp32::kRows);
+  launch<fp32::kernel<Bits>>(queue, {blocks, fp32::kThreads, sizeof(fp32::SharedSums)}, m);
 }
 
 template struct Kernels<TQ_BITS>;
