@@ -1,0 +1,25 @@
+# `make gpu` needs no network and installs nothing. It uses the environment that is active, or the
+# one that PYTHON names, which needs a CUDA build of torch, ninja, pytest and hypothesis.
+GPU_PYTHON := $(if $(RUN_ENV),python3,$(PYTHON))
+RESULTS ?= results
+SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --tool $(1) \
+	$(GPU_PYTHON) test/gpu/sanitizer_workload.py
+
+.PHONY: gpu gpu-build gpu-check gpu-sanitize gpu-bench
+
+gpu: gpu-build gpu-check gpu-sanitize gpu-bench ## on a GPU machine: build, check, sanitize, time
+
+gpu-build:
+	TORCHQKERN_CUDA=1 $(GPU_PYTHON) setup.py -q build_ext --inplace
+
+gpu-check:
+	$(GPU_PYTHON) -m torchqkern check --device cuda
+	$(GPU_PYTHON) -m pytest -q -k "cuda or real or on_device or machine_code" $(ARGS)
+
+gpu-sanitize:
+	$(call SANITIZE,memcheck)
+	$(call SANITIZE,racecheck)
+	$(call SANITIZE,synccheck)
+
+gpu-bench:
+	$(GPU_PYTHON) -m benchmarks.cuda_linear --json $(RESULTS)/cuda_linear.json
