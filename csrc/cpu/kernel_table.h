@@ -58,6 +58,8 @@ struct FormatKernels {
   Rearrange to_canonical;  // its inverse
   Product floats;          // its `expand` writes the weights as floats, (chunk, tile rows)
   Product int8;
+  Product bfloats;  // stands in for `floats` on BF16 input, if the next is there and says so
+  bool (*bfloats_pay)();
 };
 
 // Rows of sums on their way to the output: y = sums * scales + bias.

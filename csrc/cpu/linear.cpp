@@ -25,7 +25,7 @@ void run_batch(const Machine& machine, const Linear& problem, const Multiplier& 
   plan.add(&tokens.data, count * multiplier.token_bytes());
   plan.allocate();
   const void* x = advanced(problem.x, problem.dtype, start * weight.columns);
-  multiplier.prepare_all(machine.threads, x, problem.dtype, tokens);
+  multiplier.prepare_all(machine.threads, x, tokens);
 
   const bool decode = multiplier.decodes(count);
   const double work = multiplier.work(weight.rows, count);
@@ -48,7 +48,8 @@ void run_batch(const Machine& machine, const Linear& problem, const Multiplier& 
 void linear(const Machine& machine, const Linear& problem) {
   const Weight& weight = problem.layer.weight;
   if (weight.rows == 0) return;
-  const Multiplier multiplier(machine.kernels, *weight.format, weight.columns, problem.int8);
+  const Multiplier multiplier(machine.kernels, *weight.format, weight.columns, problem.dtype,
+                              problem.int8);
   for_each_batch(problem.tokens, multiplier.token_bytes(), [&](int64_t start, int64_t count) {
     run_batch(machine, problem, multiplier, start, count);
   });

@@ -10,8 +10,8 @@
 namespace tq::cpu {
 namespace {
 
-Multiplier multiplier_for(const Machine& machine, const Experts& experts) {
-  return {machine.kernels, *experts.weight.format, experts.weight.columns, experts.int8};
+Multiplier multiplier_for(const Machine& machine, const Experts& experts, DType input) {
+  return {machine.kernels, *experts.weight.format, experts.weight.columns, input, experts.int8};
 }
 
 // A batch's tokens as one multiplier reads them, and the copies for the current window.
@@ -26,9 +26,7 @@ class Inputs {
     batch_.count = tokens;
   }
 
-  void prepare(const void* x, DType dtype) const {
-    multiplier_.prepare_all(machine_.threads, x, dtype, batch_);
-  }
+  void prepare(const void* x) const { multiplier_.prepare_all(machine_.threads, x, batch_); }
 
   Tokens gather(const Window& window) const {
     const Tokens tokens{window_, std::ssize(window.slots)};
@@ -62,7 +60,7 @@ void matmul_batch(const Machine& machine, const MoeMatmul& problem, const Multip
   ScratchPlan plan;
   inputs.reserve(plan, count, capacity);
   plan.allocate();
-  inputs.prepare(advanced(problem.x, problem.dtype, start * weight.columns), problem.dtype);
+  inputs.prepare(advanced(problem.x, problem.dtype, start * weight.columns));
 
   const Routing routing(ids, capacity);
   for (const Window& window : routing.windows()) {
@@ -84,9 +82,9 @@ class FeedForward {
         hidden_(problem.down.weight.rows),
         intermediate_(problem.down.weight.columns),
         top_k_(problem.choices.top_k),
-        gate_(multiplier_for(machine, problem.gate)),
-        up_(multiplier_for(machine, problem.up)),
-        down_(multiplier_for(machine, problem.down)),
+        gate_(multiplier_for(machine, problem.gate, problem.dtype)),
+        up_(multiplier_for(machine, problem.up, problem.dtype)),
+        down_(multiplier_for(machine, problem.down, DType::f32)),
         shared_inputs_(gate_.prepares_for(up_)),
         gate_inputs_(machine, gate_, top_k_),
         up_inputs_(machine, up_, top_k_) {}
@@ -99,8 +97,8 @@ class FeedForward {
     const std::span ids(problem_.choices.ids + start * top_k_, count * top_k_);
     const int64_t capacity = allocate(count);
     const void* x = advanced(problem_.x, problem_.dtype, start * hidden_);
-    gate_inputs_.prepare(x, problem_.dtype);
-    if (!shared_inputs_) up_inputs_.prepare(x, problem_.dtype);
+    gate_inputs_.prepare(x);
+    if (!shared_inputs_) up_inputs_.prepare(x);
     for_each_token(count, [&](int64_t t) { std::fill_n(totals_ + t * hidden_, hidden_, 0.0f); });
 
     const Routing routing(ids, capacity);
@@ -177,7 +175,7 @@ class FeedForward {
   // Replaces `results_` with the experts' outputs.
   void project_down(const Window& window) const {
     const Tokens x{down_inputs_, std::ssize(window.slots)};
-    down_.prepare_all(machine_.threads, results_, DType::f32, x);
+    down_.prepare_all(machine_.threads, results_, x);
     const Rows outputs{results_, hidden_, DType::f32};
     const auto task = [&](int32_t expert, Span span, int64_t row, int64_t rows) {
       const Layer down = layer(problem_.down, expert, problem_.down_bias, hidden_ * expert);
@@ -218,7 +216,7 @@ void moe_matmul(const Machine& machine, const MoeMatmul& problem) {
   // A choice with an input of its own is a token that makes one choice.
   const int64_t inputs = problem.x_per_choice ? tokens * top_k : tokens;
   const int64_t choices = problem.x_per_choice ? 1 : top_k;
-  const Multiplier multiplier = multiplier_for(machine, problem.experts);
+  const Multiplier multiplier = multiplier_for(machine, problem.experts, problem.dtype);
   for_each_batch(inputs, multiplier.token_bytes() + Routing::kSlotBytes * choices,
                  [&](int64_t start, int64_t count) {
                    matmul_batch(machine, problem, multiplier, choices, start, count);

@@ -4,10 +4,21 @@
 #include <cstring>
 
 namespace tq::cpu {
+namespace {
 
-Multiplier::Multiplier(const KernelTable& kernels, const Format& format, int64_t columns, bool int8)
+const Product& choose_product(const FormatKernels& format, DType input, bool int8) {
+  if (int8) return format.int8;
+  const bool bfloats = input == DType::bf16 && format.bfloats_pay && format.bfloats_pay();
+  return bfloats ? format.bfloats : format.floats;
+}
+
+}  // namespace
+
+Multiplier::Multiplier(const KernelTable& kernels, const Format& format, int64_t columns,
+                       DType input, bool int8)
     : kernels_(kernels),
-      product_(int8 ? kernels.format(format.id).int8 : kernels.format(format.id).floats),
+      input_(input),
+      product_(choose_product(kernels.format(format.id), input, int8)),
       columns_(columns),
       chunks_(ceil_div(columns, product_.chunk)),
       panel_bytes_(panel_bytes(format, columns)),
@@ -20,15 +31,15 @@ double Multiplier::work(int64_t rows, int64_t tokens) const {
   return static_cast<double>(rows) * columns_ * (1 + tokens / kTokensPerRead);
 }
 
-void Multiplier::prepare(const void* x, DType dtype, Tokens tokens, int64_t index) const {
+void Multiplier::prepare(const void* x, Tokens tokens, int64_t index) const {
   alignas(64) float converted[kMaxChunk];
   for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
     const int64_t start = chunk * product_.chunk;
     const int count = std::min<int64_t>(product_.chunk, columns_ - start);
     const int blocks = blocks_in(chunk), padded = blocks * product_.block;
-    const void* values = advanced(x, dtype, start);
-    if (dtype != DType::f32 || count < padded) {
-      kernels_.to_floats(values, dtype, count, converted);
+    const void* values = advanced(x, input_, start);
+    if (input_ != DType::f32 || count < padded) {
+      kernels_.to_floats(values, input_, count, converted);
       std::fill(converted + count, converted + padded, 0.0f);
       values = converted;
     }
@@ -36,11 +47,10 @@ void Multiplier::prepare(const void* x, DType dtype, Tokens tokens, int64_t inde
   }
 }
 
-void Multiplier::prepare_all(const Threads& threads, const void* x, DType dtype,
-                             Tokens tokens) const {
+void Multiplier::prepare_all(const Threads& threads, const void* x, Tokens tokens) const {
   constexpr double kWorkPerValue = 8;
   for_each_task(threads, tokens.count, kWorkPerValue * tokens.count * columns_,
-                [&](int64_t i) { prepare(advanced(x, dtype, i * columns_), dtype, tokens, i); });
+                [&](int64_t i) { prepare(advanced(x, input_, i * columns_), tokens, i); });
 }
 
 void Multiplier::copy(Tokens from, int64_t from_index, Tokens to, int64_t to_index) const {

@@ -60,7 +60,8 @@ struct Span {
 
 class Multiplier {
  public:
-  Multiplier(const KernelTable& kernels, const Format& format, int64_t columns, bool int8);
+  Multiplier(const KernelTable& kernels, const Format& format, int64_t columns, DType input,
+             bool int8);
 
   int tile_tokens() const { return product_.tile_tokens; }
   int64_t token_bytes() const { return chunks_ * product_.token_bytes; }
@@ -75,8 +76,8 @@ class Multiplier {
   // The cost of multiplying rows by tokens, in the unit of threads.h.
   double work(int64_t rows, int64_t tokens) const;
 
-  // Fills `tokens` from x: (tokens.count, columns).
-  void prepare_all(const Threads& threads, const void* x, DType dtype, Tokens tokens) const;
+  // Fills `tokens` from x: (tokens.count, columns), of the type `input`.
+  void prepare_all(const Threads& threads, const void* x, Tokens tokens) const;
   void copy(Tokens from, int64_t from_index, Tokens to, int64_t to_index) const;
 
   // y: (span.count, rows) = the span's tokens through rows [row, row + rows) of `layer`.
@@ -89,13 +90,14 @@ class Multiplier {
   uint8_t* chunk_of(Tokens tokens, int64_t chunk, int64_t index) const {
     return tokens.data + (chunk * tokens.count + index) * product_.token_bytes;
   }
-  void prepare(const void* x, DType dtype, Tokens tokens, int64_t index) const;
+  void prepare(const void* x, Tokens tokens, int64_t index) const;
   void decode_tile(const uint8_t* tile, int panels, Tokens tokens, Span span, float* sums) const;
   template <class Done>
   void prefill_tile(const uint8_t* tile, int panels, Tokens tokens, Span span, float* sums,
                     const Done& done) const;
 
   const KernelTable& kernels_;
+  DType input_;
   const Product& product_;
   int64_t columns_;
   int64_t chunks_;

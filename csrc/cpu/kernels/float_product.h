@@ -10,8 +10,8 @@
 
 namespace tq::TQ_ISA {
 
-inline constexpr int kFloatChunk = 256;
-static_assert(kFloatChunk * kTileRows * sizeof(float) <= cpu::kMaxExpandedBytes);
+inline constexpr int kChunkWords = 256;
+static_assert(kChunkWords * kTileRows * sizeof(float) <= cpu::kMaxExpandedBytes);
 
 // Gives the weights of one group, divided by kCorrection. Products of a code and its scales are
 // exact in FP32, so there is at most one rounding, and the result is GGML's to the bit.
@@ -55,11 +55,6 @@ struct GroupValues<F> {
   }
 };
 
-template <int kBlock>
-void copy_activations(const float* x, int blocks, uint8_t* prepared) {
-  __builtin_memcpy(prepared, x, sizeof(float) * kBlock * blocks);
-}
-
 // For int8 activations on weights that no byte can hold: the same rounding, kept as floats.
 template <int kBlock>
 void round_activations(const float* x, int blocks, uint8_t* prepared) {
@@ -72,10 +67,26 @@ void round_activations(const float* x, int blocks, uint8_t* prepared) {
   }
 }
 
-template <class F, int kTokens>
+// What a 32-bit lane of a weight vector, and a word of prepared activations, holds: one float.
+struct FloatWords {
+  static constexpr int kWeights = 1;
+  template <class F>
+  using Values = GroupValues<F>;
+
+  static TQ_INLINE F32 add(F32 sum, F32 w, const float* x) { return fma(w, splat(*x), sum); }
+
+  template <int kBlock>
+  static void prepare(const float* x, int blocks, uint8_t* prepared) {
+    __builtin_memcpy(prepared, x, sizeof(float) * kBlock * blocks);
+  }
+};
+
+template <class Words, class F, int kTokens>
 void decode_floats(const uint8_t* panel, int blocks, const uint8_t* prepared, float* sums) {
+  using Values = typename Words::template Values<F>;
   constexpr Scheme S = F::kScheme;
-  constexpr int kChains = kTokens == 1 ? 4 : 2;  // sums a token, to cover the FMA's latency
+  constexpr int kStepWords = 4 / Words::kWeights;
+  constexpr int kChains = kTokens == 1 || kStepWords < 4 ? 4 : 2;  // sums a token, to hide latency
   TQ_NO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
     const auto* x = reinterpret_cast<const float*>(prepared);
     F32 chains[kTokens][kChains] = {};
@@ -83,14 +94,14 @@ void decode_floats(const uint8_t* panel, int blocks, const uint8_t* prepared, fl
       const uint8_t* block = panel + b * kPackedBytes<F>;
       TQ_NO_UNROLL for (int g = 0; g < S.groups; ++g) {
         prefetch_stream<F, kPanelVectors * S.groups>(block, v * S.groups + g);
-        const GroupValues<F> group({block, v * kLanes}, g);
-        TQ_UNROLL for (int step = 0; step < S.group_steps; ++step, x += 4) {
-          F32 values[4];
+        const Values group({block, v * kLanes}, g);
+        TQ_UNROLL for (int step = 0; step < S.group_steps; ++step, x += kStepWords) {
+          F32 values[kStepWords];
           group.get(step, values);
-          TQ_UNROLL for (int i = 0; i < 4; ++i) {
+          TQ_UNROLL for (int i = 0; i < kStepWords; ++i) {
             TQ_UNROLL for (int t = 0; t < kTokens; ++t) {
-              F32& chain = chains[t][i % kChains];
-              chain = fma(values[i], splat(x[t * kFloatChunk + i]), chain);
+              F32& chain = chains[t][(step * kStepWords + i) % kChains];
+              chain = Words::add(chain, values[i], x + t * kChunkWords + i);
             }
           }
         }
@@ -100,24 +111,26 @@ void decode_floats(const uint8_t* panel, int blocks, const uint8_t* prepared, fl
       F32 total = chains[t][0];
       TQ_UNROLL for (int c = 1; c < kChains; ++c) total += chains[t][c];
       float* out = sums + t * kTileRows + v * kLanes;
-      store(out, load<F32>(out) + total * GroupValues<F>::kCorrection);
+      store(out, load<F32>(out) + total * Values::kCorrection);
     }
   }
 }
 
-template <class F>
+template <class Words, class F>
 void expand_floats(const uint8_t* const* panels, int blocks, void* __restrict expanded) {
+  using Values = typename Words::template Values<F>;
   constexpr Scheme S = F::kScheme;
+  constexpr int kStepWords = 4 / Words::kWeights;
   TQ_NO_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-    float* out = static_cast<float*>(expanded) + v * kLanes;
+    F32* out = static_cast<F32*>(expanded) + v;
     for (int b = 0; b < blocks; ++b) {
       TQ_NO_UNROLL for (int g = 0; g < S.groups; ++g) {
-        const GroupValues<F> group(tile_block<F>(panels, b, v), g);
+        const Values group(tile_block<F>(panels, b, v), g);
         TQ_UNROLL for (int step = 0; step < S.group_steps; ++step) {
-          F32 values[4];
+          F32 values[kStepWords];
           group.get(step, values);
-          TQ_UNROLL for (int i = 0; i < 4; ++i, out += kTileRows) {
-            store(out, values[i] * GroupValues<F>::kCorrection);
+          TQ_UNROLL for (int i = 0; i < kStepWords; ++i, out += kTileVectors) {
+            store(out, Values::kCorrection == 1 ? values[i] : values[i] * Values::kCorrection);
           }
         }
       }
@@ -125,18 +138,19 @@ void expand_floats(const uint8_t* const* panels, int blocks, void* __restrict ex
   }
 }
 
-template <int kBlock, int kTokens>
+template <class Words, int kBlock, int kTokens>
 void prefill_floats(const void* expanded, int blocks, const uint8_t* prepared, float* sums,
                     const cpu::Lookahead& lookahead) {
+  constexpr int kIntervalWords = cpu::kFetchInterval / Words::kWeights;
   const auto* w = static_cast<const F32*>(expanded);
   const auto* x = reinterpret_cast<const float*>(prepared);
   cpu::Lookahead ahead = lookahead;
   F32 totals[kTokens][kTileVectors] = {};
   for (int start = 0; start < blocks * kBlock; start += cpu::kFetchInterval) {
     advance(ahead);
-    _Pragma("GCC unroll 2") for (int k = 0; k < cpu::kFetchInterval; ++k, ++x, w += kTileVectors) {
+    TQ_UNROLL_TWICE for (int k = 0; k < kIntervalWords; ++k, ++x, w += kTileVectors) {
       for_each_sum(totals, [&](int t, int v) TQ_INLINE_LAMBDA {
-        totals[t][v] = fma(w[v], splat(x[t * kFloatChunk]), totals[t][v]);
+        totals[t][v] = Words::add(totals[t][v], w[v], x + t * kChunkWords);
       });
     }
   }
@@ -146,20 +160,21 @@ void prefill_floats(const void* expanded, int blocks, const uint8_t* prepared, f
   });
 }
 
-template <class F>
+template <class F, class Words = FloatWords>
 constexpr cpu::Product float_product() {
   constexpr int kBlock = F::kScheme.block;
+  static_assert(kChunkWords * Words::kWeights <= cpu::kMaxChunk);
   cpu::Product product{.block = kBlock,
-                       .chunk = kFloatChunk,
-                       .token_bytes = kFloatChunk * sizeof(float),
+                       .chunk = kChunkWords * Words::kWeights,
+                       .token_bytes = kChunkWords * sizeof(float),
                        .tile_panels = kTilePanels,
                        .tile_tokens = kFloatTileTokens,
                        .decode_tokens = kDecodeTokens,
-                       .prepare = copy_activations<kBlock>,
-                       .expand = expand_floats<F>};
-  for_each_count<kDecodeTokens>([&]<int n> { product.decode[n - 1] = decode_floats<F, n>; });
+                       .prepare = Words::template prepare<kBlock>,
+                       .expand = expand_floats<Words, F>};
+  for_each_count<kDecodeTokens>([&]<int n> { product.decode[n - 1] = decode_floats<Words, F, n>; });
   for_each_count<kFloatTileTokens>(
-      [&]<int n> { product.prefill[n - 1] = prefill_floats<kBlock, n>; });
+      [&]<int n> { product.prefill[n - 1] = prefill_floats<Words, kBlock, n>; });
   return product;
 }
 

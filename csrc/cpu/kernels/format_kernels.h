@@ -1,6 +1,7 @@
 // Builds a format's row of the kernel table.
 #pragma once
 
+#include "cpu/kernels/bfloat_words.h"
 #include "cpu/kernels/float_product.h"
 #include "cpu/kernels/int8_product.h"
 
@@ -18,7 +19,7 @@ constexpr int field_bytes() {
   return bytes;
 }
 
-template <class F>
+template <class F, class Pairs = BFloatPairs>
 constexpr cpu::FormatKernels format_kernels() {
   static_assert(field_bytes<F>() * kPanelRows == kPackedBytes<F>);
   static_assert(field_bytes<F>() <= cpu::kMaxBlockBytes);
@@ -33,6 +34,13 @@ constexpr cpu::FormatKernels format_kernels() {
     kernels.int8.prepare = round_activations<F::kScheme.block>;
   } else {
     kernels.int8 = int8_product<F>();
+  }
+  if constexpr (requires {
+                  typename F::Element;
+                  Pairs::pay;
+                }) {
+    kernels.bfloats = float_product<F, BFloatWords<Pairs>>();
+    kernels.bfloats_pay = Pairs::pay;
   }
   return kernels;
 }

@@ -10,6 +10,7 @@
 #define TQ_INLINE __attribute__((always_inline)) inline
 #define TQ_INLINE_LAMBDA __attribute__((always_inline))
 #define TQ_UNROLL _Pragma("GCC unroll 64")
+#define TQ_UNROLL_TWICE _Pragma("GCC unroll 2")
 #define TQ_NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace tq::TQ_ISA {

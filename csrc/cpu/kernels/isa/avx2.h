@@ -110,4 +110,6 @@ struct Decoder {
   }
 };
 
+struct BFloatPairs {};
+
 }  // namespace tq::avx2

@@ -99,4 +99,20 @@ struct Decoder {
   }
 };
 
+// See bfloat_words.h. AVX512-BF16 is not required of this instruction set, and is used only where
+// it doubles the rate: Intel's cores take at least as long over it as over two FMAs.
+struct BFloatPairs {
+  static bool pay() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
+
+  static TQ_INLINE F32 add_products(F32 sum, U32 a, U32 b) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+
+  // The top halves of each four floats, in the order 0, 2, 1, 3.
+  static TQ_INLINE Shorts pair_up(F32 v) {
+    return low_shorts(U32(_mm512_maskz_permute_ps(kAll, v, 0xd8)) >> 16);
+  }
+};
+
 }  // namespace tq::avx512

@@ -100,4 +100,7 @@ struct Decoder {
   }
 };
 
+// Empty unless there is a BF16 dot product; see avx512.h.
+struct BFloatPairs {};
+
 }  // namespace tq::portable
