@@ -20,8 +20,9 @@ inline constexpr int kMaxDecodeTokens = 4;
 inline constexpr int kMaxChunk = 512;
 inline constexpr int kMaxExpandedBytes = 32 * 1024;
 
-// Packed bytes to bring into cache while a kernel computes: after every kFetchInterval weights of a
-// row, `lines` more cache lines of each of a tile's panels. They may lie past the weight's end.
+// Packed bytes to bring into cache while a kernel works. Each time it gets kFetchInterval weights
+// further along a row, it fetches `lines` cache lines of each of a tile's panels, and moves
+// `address` on. They may lie past the weight's end.
 inline constexpr int kFetchInterval = 32;
 struct Lookahead {
   uintptr_t address;
@@ -34,9 +35,10 @@ struct Lookahead {
 struct Product {
   using Prepare = void (*)(const float* x, int blocks, uint8_t* prepared);
   using Decode = void (*)(const uint8_t* panel, int blocks, const uint8_t* x, float* sums);
-  using Expand = void (*)(const uint8_t* const* panels, int blocks, void* expanded);
+  using Expand = void (*)(const uint8_t* const* panels, int blocks, void* expanded,
+                          Lookahead& ahead);
   using Prefill = void (*)(const void* expanded, int blocks, const uint8_t* x, float* sums,
-                           const Lookahead& ahead);
+                           Lookahead& ahead);
 
   int block;  // weights in a block, as these kernels count them
   int chunk;  // weights in a chunk

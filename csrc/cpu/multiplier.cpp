@@ -81,7 +81,6 @@ void Multiplier::prefill_tile(const uint8_t* tile, int panels, Tokens tokens, Sp
   alignas(64) uint8_t expanded[kMaxExpandedBytes];
   const int calls = ceil_div(span.count, product_.tile_tokens);
   const int fewest = span.count / calls, longer_calls = span.count % calls;
-  const int lines = ceil_div(chunk_bytes_, 64 * (product_.chunk / kFetchInterval) * calls);
 
   for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
     const bool last = chunk + 1 == chunks_;
@@ -91,16 +90,16 @@ void Multiplier::prefill_tile(const uint8_t* tile, int panels, Tokens tokens, Sp
       // A tile that lacks a panel repeats its last, and nobody reads those sums.
       sources[p] = tile + std::min(p, panels - 1) * panel_bytes_ + chunk * chunk_bytes_;
     }
-    product_.expand(sources, blocks, expanded);
-
-    // A short last chunk has less time in which to fetch a whole one.
-    const int pace = last ? ceil_div(lines * chunk_blocks_, blocks) : lines;
-    const int fetched_by_call = 64 * pace * (blocks * product_.block / kFetchInterval);
     const int64_t next = last ? product_.tile_panels * panel_bytes_ : (chunk + 1) * chunk_bytes_;
-    const uintptr_t next_chunk = reinterpret_cast<uintptr_t>(tile) + next;
+    Lookahead ahead{reinterpret_cast<uintptr_t>(tile) + next, panel_bytes_, 1};
+    const uintptr_t end = ahead.address + chunk_bytes_;
+    product_.expand(sources, blocks, expanded, ahead);
+
+    const int intervals = calls * (blocks * product_.block / kFetchInterval);
+    const int pace = ceil_div(end - std::min(ahead.address, end), 64 * intervals);
     for (int call = 0, token = 0; call < calls; ++call) {
-      const int taken = fewest + (call < longer_calls), fetched = call * fetched_by_call;
-      const Lookahead ahead{next_chunk + fetched, panel_bytes_, fetched < chunk_bytes_ ? pace : 0};
+      const int taken = fewest + (call < longer_calls);
+      ahead.lines = ahead.address < end ? pace : 0;
       product_.prefill[taken - 1](expanded, blocks, chunk_of(tokens, chunk, span.first + token),
                                   sums + token * tile_rows(), ahead);
       if (last) done(token, taken);

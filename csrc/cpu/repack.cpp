@@ -100,7 +100,8 @@ void dequantize(const Machine& machine, const Stack& stack, const uint8_t* packe
         panels[p] = packed + tile + std::min<int>(p, panel_count(rows) - 1) * bytes +
                     panel_bytes(stack.format, start);
       }
-      product.expand(panels, ceil_div(count, product.block), expanded);
+      Lookahead none{};
+      product.expand(panels, ceil_div(count, product.block), expanded, none);
       for (int row = 0; row < rows; ++row) {
         const float scale = scales ? scales[first_row + row] : 1.0f;
         for (int k = 0; k < count; ++k) values[k] = expanded[k * tile_rows + row] * scale;

@@ -117,14 +117,17 @@ void decode_floats(const uint8_t* panel, int blocks, const uint8_t* prepared, fl
 }
 
 template <class Words, class F>
-void expand_floats(const uint8_t* const* panels, int blocks, void* __restrict expanded) {
+void expand_floats(const uint8_t* const* panels, int blocks, void* __restrict expanded,
+                   cpu::Lookahead& lookahead) {
   using Values = typename Words::template Values<F>;
   constexpr Scheme S = F::kScheme;
   constexpr int kStepWords = 4 / Words::kWeights;
+  Fetcher fetcher(lookahead);
   TQ_NO_UNROLL for (int v = 0; v < kTileVectors; ++v) {
     F32* out = static_cast<F32*>(expanded) + v;
     for (int b = 0; b < blocks; ++b) {
       TQ_NO_UNROLL for (int g = 0; g < S.groups; ++g) {
+        if (g * S.group % cpu::kFetchInterval == 0) fetcher.advance();
         const Values group(tile_block<F>(panels, b, v), g);
         TQ_UNROLL for (int step = 0; step < S.group_steps; ++step) {
           F32 values[kStepWords];
@@ -140,14 +143,14 @@ void expand_floats(const uint8_t* const* panels, int blocks, void* __restrict ex
 
 template <class Words, int kBlock, int kTokens>
 void prefill_floats(const void* expanded, int blocks, const uint8_t* prepared, float* sums,
-                    const cpu::Lookahead& lookahead) {
+                    cpu::Lookahead& lookahead) {
   constexpr int kIntervalWords = cpu::kFetchInterval / Words::kWeights;
   const auto* w = static_cast<const F32*>(expanded);
   const auto* x = reinterpret_cast<const float*>(prepared);
-  cpu::Lookahead ahead = lookahead;
+  Fetcher fetcher(lookahead);
   F32 totals[kTokens][kTileVectors] = {};
   for (int start = 0; start < blocks * kBlock; start += cpu::kFetchInterval) {
-    advance(ahead);
+    fetcher.advance();
     TQ_UNROLL_TWICE for (int k = 0; k < kIntervalWords; ++k, ++x, w += kTileVectors) {
       for_each_sum(totals, [&](int t, int v) TQ_INLINE_LAMBDA {
         totals[t][v] = Words::add(totals[t][v], w[v], x + t * kChunkWords);

@@ -48,8 +48,11 @@ struct ExpandedBlock {
   TQ_INLINE U32 minimum_pair(int pair) const { return vectors[kFirstPair + pair]; }
 
   template <class F>
-  TQ_INLINE void fill(PackedBlock<F> source) {
-    TQ_UNROLL for (int step = 0; step < S.block / 4; ++step) vectors[step] = source.operand(step);
+  TQ_INLINE void fill(PackedBlock<F> source, Fetcher& fetcher) {
+    TQ_UNROLL for (int step = 0; step < S.block / 4; ++step) {
+      if (4 * step % cpu::kFetchInterval == 0) fetcher.advance();
+      vectors[step] = source.operand(step);
+    }
     vectors[kScale] = U32(source.scale());
     if constexpr (S.has_minimum) vectors[kMinimum] = U32(source.minimum());
     if constexpr (kMultipliers > 0) {
@@ -72,41 +75,34 @@ struct Int8Tile {
   using Integers = I32[kTokens][kVectors];
   using Floats = F32[kTokens][kVectors];
   static constexpr int kTokenStride = kInt8Chunk / S.block;
-  static constexpr int kRuns = S.group_steps / D::kRunSteps;
-  static_assert(D::kOffset == 0 || kRuns == 1);
+  static_assert(D::kOffset == 0 || D::kRunSteps == S.group_steps);
   static_assert(int64_t{S.block} * S.magnitude * kMaxActivation * 128 <= INT32_MAX,
                 "a block's sum must fit with the largest group scales");
 
+  // Each run joins `sums` as soon as it ends, which frees its register for the next.
   template <class W>
-  static TQ_INLINE void sum_run(const W* w, const X* x, int g, int first_step, Integers& runs) {
-    TQ_UNROLL for (int i = 0; i < D::kRunSteps; ++i) {
-      const int step = first_step + i;
+  static TQ_INLINE void add_group(const W* w, const X* x, int g, Integers& sums) {
+    Integers runs;
+    TQ_UNROLL for (int i = 0; i < S.group_steps; ++i) {
+      const int step = g * S.group_steps + i;
       U32 operands[kVectors];
       TQ_UNROLL for (int v = 0; v < kVectors; ++v) operands[v] = w[v].operand(step);
       for_each_sum(runs, [&](int t, int v) TQ_INLINE_LAMBDA {
         const X& token = x[t * kTokenStride];
         const U32 four = splat_word(token.codes + 4 * step);
-        if (i > 0) {
-          runs[t][v] = D::add(runs[t][v], operands[v], four);
+        I32& run = runs[t][v];
+        if (i % D::kRunSteps > 0) {
+          run = D::add(run, operands[v], four);
         } else if (D::kOffset != 0) {
-          runs[t][v] = D::add(I32(splat_word(token.starts + g)), operands[v], four);
+          run = D::add(I32(splat_word(token.starts + g)), operands[v], four);
         } else {
-          runs[t][v] = D::first(operands[v], four);
+          run = D::first(operands[v], four);
         }
-      });
-    }
-  }
-
-  template <class W>
-  static TQ_INLINE void add_group(const W* w, const X* x, int g, Integers& sums) {
-    TQ_UNROLL for (int r = 0; r < kRuns; ++r) {
-      Integers runs;
-      sum_run(w, x, g, g * S.group_steps + r * D::kRunSteps, runs);
-      for_each_sum(sums, [&](int t, int v) TQ_INLINE_LAMBDA {
+        if ((i + 1) % D::kRunSteps > 0) return;
         if constexpr (S.has_group_scales) {
-          sums[t][v] = D::add_scaled(sums[t][v], runs[t][v], w[v].multiplier(g));
+          sums[t][v] = D::add_scaled(sums[t][v], run, w[v].multiplier(g));
         } else {
-          sums[t][v] = D::add_total(sums[t][v], runs[t][v]);
+          sums[t][v] = D::add_total(sums[t][v], run);
         }
       });
     }
@@ -172,30 +168,32 @@ void decode_int8(const uint8_t* panel, int blocks, const uint8_t* prepared, floa
 }
 
 template <class F>
-void expand_int8(const uint8_t* const* panels, int blocks, void* __restrict expanded) {
+void expand_int8(const uint8_t* const* panels, int blocks, void* __restrict expanded,
+                 cpu::Lookahead& lookahead) {
   using Expanded = ExpandedBlock<F::kScheme>;
   static_assert(sizeof(Expanded) * kTileVectors * (kInt8Chunk / F::kScheme.block) <=
                 cpu::kMaxExpandedBytes);
   auto* out = static_cast<Expanded*>(expanded);
+  Fetcher fetcher(lookahead);
   for (int b = 0; b < blocks; ++b) {
     TQ_NO_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      out++->fill(PackedBlock<F>{tile_block<F>(panels, b, v)});
+      out++->fill(PackedBlock<F>{tile_block<F>(panels, b, v)}, fetcher);
     }
   }
 }
 
 template <Scheme S, int kTokens>
 void prefill_int8(const void* expanded, int blocks, const uint8_t* prepared, float* sums,
-                  const cpu::Lookahead& lookahead) {
+                  cpu::Lookahead& lookahead) {
   using Tile = Int8Tile<S, kTileVectors, kTokens>;
   const auto* w = static_cast<const ExpandedBlock<S>*>(expanded);
   const auto* x = reinterpret_cast<const ActivationBlock<S>*>(prepared);
-  cpu::Lookahead ahead = lookahead;
+  Fetcher fetcher(lookahead);
   typename Tile::Floats totals;
   load_sums(sums, totals);
   for (int b = 0; b < blocks; ++b, w += kTileVectors) {
     Tile::template add_block<false>(w, x + b, totals, [&](int g) TQ_INLINE_LAMBDA {
-      if (g * S.group % cpu::kFetchInterval == 0) advance(ahead);
+      if (g * S.group % cpu::kFetchInterval == 0) fetcher.advance();
     });
   }
   store_sums(sums, totals);
@@ -204,15 +202,16 @@ void prefill_int8(const void* expanded, int blocks, const uint8_t* prepared, flo
 template <class F>
 constexpr cpu::Product int8_product() {
   constexpr Scheme S = F::kScheme;
+  constexpr int kDecoded = S.has_group_scales ? kGroupedDecodeTokens : kDecodeTokens;
   cpu::Product product{.block = S.block,
                        .chunk = kInt8Chunk,
                        .token_bytes = kInt8Chunk / S.block * sizeof(ActivationBlock<S>),
                        .tile_panels = kTilePanels,
                        .tile_tokens = kInt8TileTokens,
-                       .decode_tokens = kDecodeTokens,
+                       .decode_tokens = kDecoded,
                        .prepare = quantize_activations<S>,
                        .expand = expand_int8<F>};
-  for_each_count<kDecodeTokens>([&]<int n> { product.decode[n - 1] = decode_int8<F, n>; });
+  for_each_count<kDecoded>([&]<int n> { product.decode[n - 1] = decode_int8<F, n>; });
   for_each_count<kInt8TileTokens>([&]<int n> { product.prefill[n - 1] = prefill_int8<S, n>; });
   return product;
 }

@@ -60,11 +60,23 @@ TQ_INLINE void prefetch_stream(const uint8_t* block, int part) {
   TQ_UNROLL for (int i = 0; i < kBytes; i += 64) prefetch(start + i);
 }
 
-// What a prefill kernel does once in every kFetchInterval weights.
-TQ_INLINE void advance(cpu::Lookahead& ahead) {
-  TQ_NO_UNROLL for (int i = 0; i < ahead.lines; ++i, ahead.address += 64) {
-    TQ_UNROLL for (int p = 0; p < kTilePanels; ++p) prefetch(ahead.address + p * ahead.panel_bytes);
+// Keeps a Lookahead in registers for the length of a kernel.
+class Fetcher {
+ public:
+  TQ_INLINE explicit Fetcher(cpu::Lookahead& ahead) : original_(ahead), ahead_(ahead) {}
+  TQ_INLINE ~Fetcher() { original_.address = ahead_.address; }
+
+  TQ_INLINE void advance() {
+    TQ_NO_UNROLL for (int i = 0; i < ahead_.lines; ++i, ahead_.address += 64) {
+      TQ_UNROLL for (int p = 0; p < kTilePanels; ++p) {
+        prefetch(ahead_.address + p * ahead_.panel_bytes);
+      }
+    }
   }
-}
+
+ private:
+  cpu::Lookahead& original_;
+  cpu::Lookahead ahead_;
+};
 
 }  // namespace tq::TQ_ISA

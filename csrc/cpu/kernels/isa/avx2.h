@@ -16,6 +16,7 @@ inline constexpr int kTileVectors = 2;
 inline constexpr int kInt8TileTokens = 4;
 inline constexpr int kFloatTileTokens = 6;
 inline constexpr int kDecodeTokens = 4;
+inline constexpr int kGroupedDecodeTokens = 2;
 
 TQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 TQ_INLINE I32 round_to_int(F32 v) { return I32(_mm256_cvtps_epi32(v)); }

@@ -13,6 +13,7 @@ inline constexpr int kTileVectors = 2;
 inline constexpr int kInt8TileTokens = 6;
 inline constexpr int kFloatTileTokens = 12;
 inline constexpr int kDecodeTokens = 4;
+inline constexpr int kGroupedDecodeTokens = 4;
 
 inline constexpr __mmask16 kAll = 0xffff;  // GCC 12 warns about the unmasked intrinsics
 

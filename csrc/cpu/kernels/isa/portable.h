@@ -11,8 +11,10 @@ namespace tq::portable {
 inline constexpr int kTileVectors = 4;
 inline constexpr int kInt8TileTokens = 2;
 inline constexpr int kFloatTileTokens = 2;
-// Up to this many tokens get kernels that read packed bytes directly. None here, for build time.
+// Up to this many tokens get kernels that read packed bytes directly; the second is for int8 with
+// group scales, which needs more registers. There are none here, to keep the build short.
 inline constexpr int kDecodeTokens = 0;
+inline constexpr int kGroupedDecodeTokens = 0;
 
 // a * b + c, fused or not.
 TQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
