@@ -1,0 +1,67 @@
+"""The CPU kernels and drivers under AddressSanitizer and UBSan, without torch.
+
+They are compiled with no optimization or inlining. That is several times quicker, and leaves every
+inline function as a symbol.
+"""
+
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tools import cpu_isas
+from tools.native_build import CSRC, CXX
+from torchqkern import _native
+
+SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread"]
+SANITIZE += ["-fno-sanitize=null,vptr"]  # ASan finds those too, and they double the code
+COMPILE = [*CXX, "-std=c++20", "-O0", "-Dalways_inline=", f"-I{CSRC}", *SANITIZE, "-c"]
+DRIVERS = ["isa", "linear", "moe", "multiplier", "repack", "routing"]
+KERNELS = ["ggml_kernels", "fpx_kernels", "table"]
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("native")
+    units = {
+        f"{name}.{isa}.o": [CSRC / f"cpu/kernels/{name}.cpp", *flags]
+        for name in KERNELS
+        for isa, flags in cpu_isas.compiler_flags().items()
+    }
+    units |= {f"{name}.o": [CSRC / f"cpu/{name}.cpp"] for name in DRIVERS}
+    units["harness.o"] = [Path(__file__).with_name("harness.cpp")]
+
+    def compile_unit(name):
+        subprocess.run([*COMPILE, *units[name], "-o", folder / name], check=True)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(compile_unit, units))
+    subprocess.run([*CXX, *SANITIZE, *units, "-o", "harness"], cwd=folder, check=True)
+    return folder
+
+
+def run(build, isa, suite):
+    result = subprocess.run([build / "harness", isa, suite], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert int(result.stdout) > 0
+
+
+@pytest.mark.parametrize("suite", ["linear", "moe"])
+def test_kernels_are_clean(build, isa, suite):
+    run(build, isa, suite)
+
+
+def test_long_inputs_and_many_threads_are_clean(build):
+    run(build, _native.cpu_isas()[-1], "threads")
+
+
+@pytest.mark.parametrize("name", cpu_isas.compiler_flags())
+def test_no_function_is_shared_between_instruction_sets(build, name):
+    """The linker keeps one copy of such a function, which may need a wider CPU than its caller."""
+    objects = build.glob(f"*.{name}.o")
+    symbols = subprocess.check_output(["nm", "--demangle", "--defined-only", *objects], text=True)
+    weak = [line for line in symbols.splitlines() if " W " in line]
+    assert weak
+    assert [line for line in weak if f"tq::{name}::" not in line] == []
