@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/checks.h"
+#include "cpu/huge_pages.h"
 #include "cpu/isa.h"
 #include "cpu/multiplier.h"
 
@@ -28,7 +29,10 @@ inline Tensor allocate(const Shape& shape, ScalarType type) {
       shape.size(), shape.data(), strides.data(), dtype, aoti_torch_device_type_cpu(), 0, &handle);
   TQ_CHECK(error == AOTI_TORCH_SUCCESS, "not enough memory for a result of shape ",
            shape_text(shape));
-  return Tensor(handle);
+  Tensor tensor(handle);
+  prefer_huge_pages(tensor.mutable_data_ptr(),
+                    tensor.numel() * aoti_torch_dtype_element_size(dtype));
+  return tensor;
 }
 
 inline const uint8_t* bytes_of(const Tensor& t) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "cpu/huge_pages.h"
 #include "cpu/layout.h"
 
 namespace tq::cpu {
@@ -43,6 +44,7 @@ class ScratchPlan {
       held = 0;
       memory.reset(new Line[lines_]);
       held = lines_;
+      prefer_huge_pages(memory.get(), held * sizeof(Line));
     }
     for (int i = 0; i < count_; ++i) {
       buffers_[i].set(buffers_[i].pointer, memory.get() + buffers_[i].first_line);
