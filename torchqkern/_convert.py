@@ -10,15 +10,14 @@ from torch import Tensor, nn
 from torchqkern import _hf_experts
 from torchqkern._formats import Format, lookup
 from torchqkern._tensor import QuantTensor, quantize
-from torchqkern.nn import QuantExperts, QuantLinear
-from torchqkern.nn.embedding import TiedEmbedding
+from torchqkern.nn import QuantEmbedding, QuantExperts, QuantLinear
 
 Filter = Callable[[nn.Module, str], bool]
 Outcome = tuple[str | None, str]  # a format, or None for floating point, and a note
 Commit = Callable[[], None]
 
 _FILTERED, _ALREADY = "left out by the filter", "already quantized"
-_QUANTIZED_CLASS: dict[type, type] = {nn.Linear: QuantLinear, nn.Embedding: TiedEmbedding}
+_QUANTIZED_CLASS: dict[type, type] = {nn.Linear: QuantLinear, nn.Embedding: QuantEmbedding}
 # What models call the layers beside their `experts` that decide how much each expert counts.
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
 
