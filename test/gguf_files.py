@@ -1,0 +1,185 @@
+"""Small random models, and a writer that stores them as llama.cpp's converter would.
+
+Tensor names come from the `gguf` package's map, and so not from the loader's.
+"""
+
+import gguf
+import torch
+from gguf import GGMLQuantizationType as Type
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+import torchqkern as tq
+from torchqkern._formats import GGML
+
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 5}
+# transformers' name: GGUF's name, and the options that set this architecture apart.
+MODELS = {
+    "llama": ("llama", {}),
+    "mistral": ("llama", {"head_dim": 32, "sliding_window": 5}),
+    "mixtral": ("llama", {"num_local_experts": 4}),
+    "phi3": ("phi3", {"sliding_window": 5}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen2_moe": (
+        "qwen2moe",
+        {"num_experts": 4, "shared_expert_intermediate_size": 64, **_EXPERTS},
+    ),
+    "qwen3_moe": ("qwen3moe", {"num_experts": 4, "norm_topk_prob": True, **_EXPERTS}),
+    "gemma2": ("gemma2", {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **_GEMMA}),
+    "gemma3_text": ("gemma3", {"num_hidden_layers": 6, **_GEMMA}),
+    "granitemoe": (
+        "granitemoe",
+        {"num_local_experts": 4, "tie_word_embeddings": True, "embedding_multiplier": 3.0}
+        | {"logits_scaling": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.125},
+    ),
+}
+MERGES = ["h e", "l l", "he ll", "hell o", "Ġ t", "1 2"]
+TOKENS = ["<s>", "<|im_end|>", *bytes_to_unicode().values(), *(m.replace(" ", "") for m in MERGES)]
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}assistant: "
+
+
+def small_model(model_type="llama", **options):
+    """In FP32, with weights large enough that every part of the model shows in the logits."""
+    sizes = {"vocab_size": len(TOKENS), "hidden_size": 64, "intermediate_size": 96}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"max_position_embeddings": 512, "rms_norm_eps": 1e-3}
+    sizes |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    config = AutoConfig.for_model(model_type, **sizes | MODELS[model_type][1] | options)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for name, p in model.named_parameters():
+            if p.dim() == 1:
+                p.add_(torch.randn_like(p), alpha=0.3)
+            else:
+                p.normal_(std=p.shape[-1] ** -0.5 * (2 if "q_proj" in name else 1))
+    return model
+
+
+def _rope_metadata(config):
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    metadata = {"rope.freq_base": rope["rope_theta"]}
+    if rope["rope_type"] in ("linear", "yarn"):
+        metadata |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+    if rope["rope_type"] in ("yarn", "longrope"):
+        metadata["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    return metadata
+
+
+def metadata_of(model):
+    c, architecture = model.config, MODELS[model.config.model_type][0]
+    head_dim = model.model.layers[0].self_attn.head_dim
+    rotated = int(head_dim * c.rope_parameters.get("partial_rotary_factor", 1))
+    own = {"attention.key_length": head_dim, "rope.dimension_count": rotated, **_rope_metadata(c)}
+    if c.rope_parameters.get("rope_type") == "longrope":
+        own["rope.scaling.attn_factor"] = model.model.rotary_emb.attention_scaling
+    for key, name in {
+        "block_count": "num_hidden_layers",
+        "context_length": "max_position_embeddings",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "attention.head_count": "num_attention_heads",
+        "attention.head_count_kv": "num_key_value_heads",
+        "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+        "attention.sliding_window": "sliding_window",
+        "attention.scale": "attention_multiplier",
+        "expert_count": "num_experts" if hasattr(c, "num_experts") else "num_local_experts",
+        "expert_used_count": "num_experts_per_tok",
+        "attn_logit_softcapping": "attn_logit_softcapping",
+        "final_logit_softcapping": "final_logit_softcapping",
+        "embedding_scale": "embedding_multiplier",
+        "residual_scale": "residual_multiplier",
+        "logit_scale": "logits_scaling",
+    }.items():
+        own[key] = getattr(c, name, None) or None
+    metadata = {"general.architecture": architecture}
+    metadata |= {f"{architecture}.{key}": value for key, value in own.items()}
+    if c.vocab_size == len(TOKENS):
+        vocabulary = {"model": "gpt2", "pre": "smollm", "tokens": TOKENS, "merges": MERGES}
+        vocabulary |= {"token_type": [3, 3] + [1] * (len(TOKENS) - 2)}
+        vocabulary |= {"bos_token_id": 0, "eos_token_id": 1, "add_bos_token": True}
+        metadata |= {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+        metadata["tokenizer.chat_template"] = TEMPLATE
+    return metadata
+
+
+def _stored(weight, format):
+    """The bytes of `weight` in `format`; `weight` becomes the values that they hold."""
+    kind = Type[format.upper()]
+    if format in GGML:
+        data = tq.quantize(weight, format).to_ggml().numpy()
+    else:
+        data = gguf.quantize(weight.numpy(), kind)
+    weight.copy_(torch.from_numpy(gguf.dequantize(data, kind).copy()))
+    return torch.from_numpy(data), kind
+
+
+def _named_parts(model):
+    """(GGUF's name, a view of the parameter)."""
+    architecture = MODELS[model.config.model_type][0]
+    number = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        value, layer = parameter.detach(), "blk." + name.removeprefix("model.layers.").split(".")[0]
+        if name.endswith("experts.gate_up_proj"):
+            gate, up = value.chunk(2, dim=1)
+            yield f"{layer}.ffn_gate_exps.weight", gate
+            yield f"{layer}.ffn_up_exps.weight", up
+        elif name.endswith("experts.down_proj"):
+            yield f"{layer}.ffn_down_exps.weight", value
+        else:
+            name = name.replace("router.weight", "router.layer.weight")
+            yield names.get_name(name, try_suffixes=(".weight", ".bias")), value
+
+
+def _rope_tensors(model):
+    rope, rotary = model.config.rope_parameters, model.model.rotary_emb
+    if rope.get("rope_type") == "llama3":
+        unscaled, _ = rotary.compute_default_rope_parameters(model.config)
+        return {"rope_freqs.weight": (unscaled / rotary.inv_freq, Type.F32)}
+    return {
+        f"rope_factors_{length}.weight": (torch.tensor(rope[f"{length}_factor"]), Type.F32)
+        for length in ("short", "long")
+        if f"{length}_factor" in rope
+    }
+
+
+def tensors_of(model, format="q8_0"):
+    """name: (data, type). `format` may be a function of the name. The model is rounded to match."""
+    architecture, config = MODELS[model.config.model_type][0], model.config
+    heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
+    tensors = _rope_tensors(model)
+    for name, value in _named_parts(model):
+        if value.dim() == 1 or "gate_inp" in name:
+            shift = architecture.startswith("gemma") and name.endswith("norm.weight")
+            data, kind = (value + shift).squeeze(0), Type.F32
+        else:
+            data, kind = _stored(value, format(name) if callable(format) else format)
+        part = name.split(".")[-2]
+        if architecture in ("llama", "granitemoe") and part in heads:
+            halves = torch.arange(len(data)).view(heads[part], 2, -1)
+            data = data[torch.stack(halves.unbind(1), dim=-1).flatten()]
+        tensors[name] = data, kind
+    return tensors
+
+
+def write(path, metadata, tensors, **options):
+    """Keys whose value is None are left out. The options are GGUFWriter's."""
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
+    for key, value in metadata.items():
+        if value is not None and key != "general.architecture":
+            wide = type(value) is int and abs(value) >= 2**31
+            kind = gguf.GGUFValueType.INT64 if wide else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data.contiguous().numpy(), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def write_model(path, model, format="q8_0", metadata=None, **options):
+    return write(path, metadata or metadata_of(model), tensors_of(model, format), **options)

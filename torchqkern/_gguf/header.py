@@ -1,0 +1,173 @@
+"""Parses the header of one GGUF file, trusting none of its counts.
+
+The `gguf` package's reader takes them on trust, and makes several arrays of every token. This one
+refuses a count that the file is too small for before it allocates anything.
+"""
+
+import math
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+
+VERSIONS = (2, 3)
+# Far above any real model's: the largest headers have about 15 MB and under a million strings.
+MAX_HEADER_BYTES = 1 << 27
+MAX_ITEMS = 1 << 22
+MAX_ENTRIES = 1 << 17
+MAX_DIMENSIONS = 4
+
+_LFS_POINTER = b"version https://git-lfs"
+_SCALAR_CODES = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
+_LENGTH_BYTES = 8
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    type: GGMLQuantizationType
+    shape: tuple[int, ...]  # outermost first, as in torch
+    path: Path
+    offset: int  # from the start of the file
+
+    @property
+    def row_bytes(self) -> int:
+        block, block_bytes = GGML_QUANT_SIZES[self.type]
+        return self.shape[-1] // block * block_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tensors: dict[str, TensorInfo]
+
+
+class _Parser:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path, self.file = path, file
+        self.size, self.position = os.fstat(file.fileno()).st_size, 0
+        self.items = 0
+
+    def damaged(self, reason: str) -> ValueError:
+        return ValueError(f"{self.path} is damaged: {reason}")
+
+    def take(self, count: int) -> bytes:
+        self.position += count
+        if self.position > min(self.size, MAX_HEADER_BYTES):
+            raise ValueError(
+                f"{self.path} is truncated or damaged: its header claims at least "
+                f"{self.position:,} bytes, in a file of {self.size:,}"
+            )
+        return self.file.read(count)
+
+    def scalars(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        return struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize("<" + code)))
+
+    def count(self, what: str, most: int, code: str = "Q") -> int:
+        (count,) = self.scalars(code)
+        if count > most:
+            raise self.damaged(f"its header claims {count:,} {what}, and at most {most:,} are read")
+        return count
+
+    def string(self) -> str:
+        length = int.from_bytes(self.take(_LENGTH_BYTES), "little")
+        return self.take(length).decode(errors="replace")
+
+    def values(self, key: str, kind: int, count: int) -> list[Any]:
+        if kind == GGUFValueType.STRING:
+            return [self.string() for _ in range(count)]
+        if kind not in _SCALAR_CODES:
+            raise self.damaged(f"{key[:80]!r} has the unknown value type {kind}")
+        return list(self.scalars(_SCALAR_CODES[kind], count))
+
+    def value(self, key: str) -> Any:
+        (kind,) = self.scalars("I")
+        if kind != GGUFValueType.ARRAY:
+            return self.values(key, kind, 1)[0]
+        (kind,) = self.scalars("I")
+        count = self.count(f"items in {key[:80]!r}", MAX_ITEMS - self.items)
+        self.items += count
+        return self.values(key, kind, count)
+
+    def check_start(self) -> None:
+        start = self.file.read(len(_LFS_POINTER))
+        self.file.seek(0)
+        if start == _LFS_POINTER:
+            raise ValueError(
+                f"{self.path} is a Git LFS pointer, not the model: run `git lfs pull`, or download "
+                "the file itself"
+            )
+        if not start.startswith(b"GGUF"):
+            found = f"it starts with {start[:16]!r}" if start else "it is empty"
+            raise ValueError(f"{self.path} is not a GGUF file: {found}")
+        _, version = self.scalars("I", 2)
+        if version in [known << 24 for known in VERSIONS]:
+            raise ValueError(
+                f"{self.path} is big-endian; convert it with `gguf-convert-endian FILE little`"
+            )
+        if version not in VERSIONS:
+            raise ValueError(f"{self.path} is GGUF version {version}; versions 2 and 3 are read")
+
+    def tensor(self, name: str) -> tuple[GGMLQuantizationType, tuple[int, ...], int]:
+        label = f"tensor {name[:80]!r}"
+        shape = self.scalars("Q", self.count(f"dimensions in {label}", MAX_DIMENSIONS, "I"))[::-1]
+        (number,), (offset,) = self.scalars("I"), self.scalars("Q")
+        if number not in GGML_QUANT_SIZES:
+            raise ValueError(
+                f"{self.path} has {label} in type {number}, which the installed gguf package does "
+                "not know; the file is newer, damaged, or from a fork of llama.cpp"
+            )
+        kind = GGMLQuantizationType(number)
+        if not shape or 0 in shape or shape[-1] % GGML_QUANT_SIZES[kind][0]:
+            raise self.damaged(f"{label} has shape {shape}, which {kind.name} cannot hold")
+        return kind, shape, offset
+
+    def entries(self, count: int, read: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for _ in range(count):
+            name = self.string()
+            if name in found:
+                raise self.damaged(f"{name[:80]!r} appears twice in its header")
+            found[name] = read(name)
+        return found
+
+    def check_extents(self, tensors: dict[str, TensorInfo]) -> None:
+        """Tensors may not overlap, so that they never take more memory than the file has."""
+        end = 0
+        for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
+            if tensor.offset < end:
+                raise self.damaged(f"tensor {name[:80]!r} overlaps the one before it")
+            end = tensor.offset + tensor.nbytes
+        if end > self.size:
+            raise ValueError(
+                f"{self.path} is truncated: its tensors end at byte {end:,}, and it has "
+                f"{self.size:,}; download it again"
+            )
+
+    def header(self) -> Header:
+        self.check_start()
+        tensor_count = self.count("tensors", MAX_ENTRIES)
+        metadata = self.entries(self.count("metadata keys", MAX_ENTRIES), self.value)
+        listed = self.entries(tensor_count, self.tensor)
+        alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
+            raise self.damaged(f"general.alignment must be a power of two, got {alignment!r:.40}")
+        start = self.position + -self.position % alignment
+        tensors = {
+            name: TensorInfo(kind, shape, self.path, start + offset)
+            for name, (kind, shape, offset) in listed.items()
+        }
+        self.check_extents(tensors)
+        return Header(metadata, tensors)
+
+
+def read_header(path: Path) -> Header:
+    """Raises ValueError, naming the file and the cause, unless all that it lists is there."""
+    with path.open("rb") as file:
+        return _Parser(path, file).header()

@@ -1,0 +1,123 @@
+"""Builds a transformers model on the meta device, and fills it from a GGUF file."""
+
+import warnings
+from collections import Counter
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from torchqkern import _hf_experts
+from torchqkern._gguf import GgufFile
+from torchqkern._gguf.file import has_kernel, is_float
+from torchqkern._tensor import QuantTensor
+from torchqkern.hf._gguf.config import make_config
+from torchqkern.hf._gguf.sources import Source, find_sources
+from torchqkern.nn import QuantEmbedding, QuantLinear
+
+_QUANTIZED_CLASS: dict[type, type] = {nn.Linear: QuantLinear, nn.Embedding: QuantEmbedding}
+
+
+def _compute_buffers(model: PreTrainedModel) -> None:
+    """Such as RoPE's frequencies. The parameters must still be on the meta device."""
+    for module in model.modules():
+        buffers = dict(module.named_buffers(recurse=False))
+        for name, buffer in buffers.items():
+            setattr(module, name, torch.empty_like(buffer, device="cpu"))
+        if buffers:
+            model._init_weights(module)
+
+
+class _Loader:
+    def __init__(self, file: GgufFile, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        self.file, self.dtype = file, dtype
+        self.sources = find_sources(file, model)
+        self.norm_offset = 1 if model.config.model_type.startswith("gemma") else 0
+        self.expanded: Counter[str] = Counter()
+        self.stored_bytes = self.expanded_bytes = 0
+
+    def quantized(self, sources: list[Source]) -> QuantTensor:
+        parts = [source.read(self.file).rows for source in sources]
+        rows = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)
+        return QuantTensor.from_ggml(torch.atleast_2d(rows), sources[0].type.name, self.dtype)
+
+    def floats(self, source: Source, dtype: torch.dtype) -> Tensor:
+        stored = source.read(self.file)
+        values = stored.floats(dtype)
+        if not is_float(source.type):
+            self.expanded[source.type.name] += 1
+            self.stored_bytes += stored.rows.nbytes
+            self.expanded_bytes += values.nbytes
+        return values
+
+    def plain(self, name: str, shape: torch.Size) -> Tensor:
+        sources = self.sources[name]
+        if not sources:
+            return torch.zeros(shape, dtype=self.dtype)
+        if self.norm_offset and name.endswith("norm.weight"):  # the file's have 1 added
+            return (self.floats(sources[0], torch.float32) - self.norm_offset).to(self.dtype)
+        parts = [self.floats(source, self.dtype) for source in sources]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)).view(shape)
+
+    def load_experts(self, prefix: str, module: nn.Module) -> bool:
+        """One kernel runs all their weights, so these stay quantized only if each of them can."""
+        first, down = (self.sources[f"{prefix}.{key}_proj"] for key in ("gate_up", "down"))
+        if not all(has_kernel(source.type) for source in first + down):
+            return False
+        if len({source.type for source in first}) == 1:
+            gate_up: object = self.quantized(first)
+        else:
+            gate_up = tuple(self.quantized([source]) for source in first)
+        _hf_experts.become(module, _hf_experts.quantized(module, gate_up, self.quantized(down)))
+        return True
+
+    def load(self, prefix: str, module: nn.Module) -> None:
+        if _hf_experts.is_experts(module) and self.load_experts(prefix, module):
+            return
+        for key, empty in list(module.named_parameters(recurse=False)):
+            name = f"{prefix}.{key}"
+            if name not in self.sources:  # tied to an earlier one
+                continue
+            types = {source.type for source in self.sources[name]}
+            is_matrix = isinstance(module, nn.Linear | nn.Embedding) and key == "weight"
+            if is_matrix and len(types) == 1 and has_kernel(*types):
+                _set_weight(module, nn.Parameter(self.quantized(self.sources[name]), False))
+            else:
+                setattr(module, key, nn.Parameter(self.plain(name, empty.shape)))
+
+    def warn_of_expansion(self) -> None:
+        if self.expanded:
+            formats = ", ".join(f"{count} in {name}" for name, count in self.expanded.items())
+            warnings.warn(
+                f"{self.file.path} has tensors that no kernel here takes ({formats}); they are "
+                f"dequantized, and hold {self.expanded_bytes / 1e6:,.1f} MB in place of "
+                f"{self.stored_bytes / 1e6:,.1f} MB",
+                stacklevel=4,
+            )
+
+
+def _set_weight(module: nn.Module, weight: nn.Parameter) -> None:
+    if isinstance(weight, QuantTensor):  # a subclass, such as Gemma's embedding, keeps its forward
+        module.__class__ = _QUANTIZED_CLASS.get(type(module), type(module))
+    module.weight = weight
+
+
+def load_model(file: GgufFile, dtype: torch.dtype, attn_implementation: str) -> PreTrainedModel:
+    config = make_config(file)
+    config.name_or_path = str(file.path)
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(
+                config, dtype=dtype, attn_implementation=attn_implementation
+            )
+    except RuntimeError as error:  # sizes whose product overflows
+        raise file.inconsistent(f"its sizes make no model: {error}".splitlines()[0]) from error
+    loader = _Loader(file, model, dtype)
+    with torch.device("cpu"), torch.inference_mode(False):
+        _compute_buffers(model)
+        for name, module in list(model.named_modules()):
+            loader.load(name, module)
+    if config.tie_word_embeddings:
+        _set_weight(model.get_output_embeddings(), model.get_input_embeddings().weight)
+    loader.warn_of_expansion()
+    return model.eval()

@@ -1,0 +1,93 @@
+"""load_gguf and load_gguf_tokenizer. They import the `gguf` package when they are called."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from torchqkern._tensor import check_dtype
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
+    from torchqkern._gguf import GgufFile
+
+Location = str | os.PathLike[str]
+
+
+def _download(repository: str, names: list[str], revision: str | None) -> str:
+    """The path of the first file; the hub's cache puts the others beside it."""
+    from huggingface_hub import hf_hub_download
+
+    paths = []
+    for name in names:
+        try:
+            paths.append(hf_hub_download(repository, name, revision=revision))
+        except Exception as error:  # the hub's errors and its HTTP client's share no other base
+            reason = " ".join(str(error).split())
+            raise OSError(
+                f"{repository} is no folder, and {name} could not be downloaded from it: {reason}"
+            ) from error
+    return paths[0]
+
+
+def _open(path: Location, filename: str | None, revision: str | None) -> GgufFile:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a str or a path, got {type(path).__name__}")
+    if not isinstance(filename, str | None):
+        raise TypeError(f"filename must be a str or None, got {type(filename).__name__}")
+    if importlib.util.find_spec("gguf") is None:
+        raise ImportError("reading a GGUF file needs the gguf package: pip install gguf")
+    from torchqkern._gguf.file import GgufFile, shard_names
+
+    local = Path(path).expanduser()
+    if filename is not None and not local.exists():
+        return GgufFile(_download(os.fspath(path), shard_names(filename), revision))
+    if revision is not None:
+        raise ValueError("revision is for a hub repository, given as path with a filename")
+    local = local if filename is None else local / filename
+    if local.is_dir():
+        raise IsADirectoryError(f"{local} is a folder; name the GGUF file in it")
+    if not local.exists() and len(shard_names(local.name)) == 1:
+        advice = "; for a hub repository, give a filename too" if filename is None else ""
+        raise FileNotFoundError(f"{local} does not exist{advice}")
+    return GgufFile(local)
+
+
+def load_gguf(
+    path: Location,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    filename: str | None = None,
+    revision: str | None = None,
+    attn_implementation: str = "eager",
+) -> PreTrainedModel:
+    """A transformers model, on the CPU, whose weights stay as the file has quantized them.
+
+    `path` is a GGUF file or any shard of one; with `filename`, it is a folder or a hub repository.
+    `dtype` is that of the activations, and of all that the file holds in floating point.
+    """
+    check_dtype(dtype, "dtype")
+    if dtype == torch.float16:
+        warnings.warn(
+            "many models overflow float16, Gemma among them; bfloat16 is as fast", stacklevel=2
+        )
+    file = _open(path, filename, revision)
+    from torchqkern.hf._gguf.model import load_model
+
+    return load_model(file, dtype, attn_implementation)
+
+
+def load_gguf_tokenizer(
+    path: Location, *, filename: str | None = None, revision: str | None = None
+) -> PreTrainedTokenizerFast:
+    """The tokenizer and chat template of a GGUF file; the arguments are `load_gguf`'s."""
+    file = _open(path, filename, revision)
+    from torchqkern.hf._gguf.tokenizer import load_tokenizer
+
+    return load_tokenizer(file)
