@@ -55,7 +55,7 @@ def _size(nbytes: int) -> str:
     return f"{nbytes / 1e6:,.1f} MB" if nbytes >= 1e6 else f"{nbytes / 1e3:.1f} kB"
 
 
-def _parameter_bytes(model: nn.Module) -> int:
+def parameter_bytes(model: nn.Module) -> int:
     return sum(p.nbytes for p in model.parameters() if not nn.parameter.is_lazy(p))
 
 
@@ -79,7 +79,14 @@ def _naming(layer: str) -> Iterator[None]:
         ) from error
 
 
-class _Plan:
+def hold(module: nn.Module, weight: Tensor) -> None:
+    """Gives a Linear or an Embedding a quantized parameter as its weight."""
+    # A new class, not a new module, keeps its hooks and every reference to it.
+    module.__class__ = _QUANTIZED_CLASS.get(type(module), type(module))
+    module.weight = weight
+
+
+class Plan:
     """A model's quantized weights, made without touching it, and the steps that swap them in."""
 
     def __init__(self, model: nn.Module, format: Format, filter: Filter | None) -> None:
@@ -99,8 +106,11 @@ class _Plan:
             and not filter(module, name)
         }
         self.outcomes: dict[Tensor, Outcome] = {}
+        self.formats: dict[Tensor, str] = {}  # of the float parameters that are replaced
+        for name, module in self.modules.items():
+            self._add(name, module)
 
-    def add(self, name: str, module: nn.Module) -> None:
+    def _add(self, name: str, module: nn.Module) -> None:
         if isinstance(module, nn.Linear):
             shape = (module.out_features, module.in_features)
             self.layers.append(LayerReport(name, shape, *self._linear(name, module)))
@@ -126,6 +136,7 @@ class _Plan:
             weights = [quantize(_hf_experts.weight(module, k), str(fits[k][0])) for k in fits]
             stand_in = _hf_experts.quantized(module, *weights)
         self.commits.append(lambda: _hf_experts.become(module, stand_in))
+        self.formats |= {getattr(module, f"{key}_proj"): str(fits[key][0]) for key in fits}
         return fits
 
     def _is_router(self, name: str) -> bool:
@@ -171,12 +182,10 @@ class _Plan:
 
         def commit() -> None:
             for holder, _ in holders:
-                module = self.modules[holder]
-                # A new class, not a new module, keeps its hooks and every reference to it.
-                module.__class__ = _QUANTIZED_CLASS.get(type(module), type(module))
-                module.weight = quantized
+                hold(self.modules[holder], quantized)
 
         self.commits.append(commit)
+        self.formats[weight] = format
         tied = "one weight for " + ", ".join(n for n, _ in holders) if len(holders) > 1 else ""
         return format, "; ".join(part for part in (note, tied) if part)
 
@@ -194,10 +203,8 @@ def quantize_(model: nn.Module, format: str, filter: Filter | None = None) -> Qu
         raise TypeError(
             f"filter must be a function (module, name) -> bool or None, got {type(filter).__name__}"
         )
-    before = _parameter_bytes(model)
-    plan = _Plan(model, lookup(format), filter)
-    for name, module in plan.modules.items():
-        plan.add(name, module)
+    before = parameter_bytes(model)
+    plan = Plan(model, lookup(format), filter)
     for commit in plan.commits:
         commit()
-    return QuantizeReport(tuple(plan.layers), before, _parameter_bytes(model))
+    return QuantizeReport(tuple(plan.layers), before, parameter_bytes(model))

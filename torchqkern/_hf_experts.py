@@ -37,11 +37,15 @@ def shapes(module: Any) -> dict[str, tuple[int, int, int]]:
     return {"gate_up": (experts, 2 * inner, hidden), "down": (experts, hidden, inner)}
 
 
+def arranged(module: Any, name: str, tensor: Tensor) -> Tensor:
+    """A value of the module's parameter `name`, in QuantExperts' layout."""
+    tensor = tensor.mT if module.is_transposed and name in _WEIGHTS else tensor
+    return _gate_first(module, tensor) if name.startswith("gate_up") else tensor
+
+
 def weight(module: Any, name: str) -> Tensor:
     """The float "gate_up" or "down", in QuantExperts' layout."""
-    tensor = getattr(module, f"{name}_proj").detach()
-    tensor = tensor.mT if module.is_transposed else tensor
-    return _gate_first(module, tensor) if name == "gate_up" else tensor
+    return arranged(module, f"{name}_proj", getattr(module, f"{name}_proj").detach())
 
 
 def gating(module: Any) -> dict[str, Any] | None:
@@ -79,10 +83,9 @@ def obstacle(module: Any) -> str | None:
     return None if gating(module) else "its activation has no kernel"
 
 
-def quantized(module: Any, gate_up: Any, down: Any) -> QuantExperts:
-    """The stand-in for the module, given its quantized weights."""
-    biases = {}
-    if module.has_bias:
+def quantized(module: Any, gate_up: Any, down: Any, **biases: Any) -> QuantExperts:
+    """The stand-in for the module, given its quantized weights; the biases default to its own."""
+    if module.has_bias and not biases:
         bias = module.gate_up_proj_bias
         reordered = nn.Parameter(_gate_first(module, bias.detach()), bias.requires_grad)
         biases = {"gate_up_bias": reordered, "down_bias": module.down_proj_bias}

@@ -18,6 +18,7 @@ from torchqkern._tensor import QuantTensor, from_canonical
 VERSION = 1
 
 _HEADER, _DATA, _SCALES = ".quant_header", ".quant_data", ".quant_scales"
+SUFFIXES = (_HEADER, _DATA, _SCALES)
 
 
 def _checksum(data: Tensor, scales: Tensor) -> int | None:
@@ -119,16 +120,27 @@ def to_plain(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return plain
 
 
+def _read_header(text: Tensor, name: str) -> dict[str, Any]:
+    try:
+        header = dict(json.loads(bytes(text.tolist())))
+    except (TypeError, ValueError):
+        header = {}
+    fields = {"format", "in_features", "dtype", "checksum"}
+    if "version" not in header or (header["version"] == VERSION and not fields <= set(header)):
+        raise ValueError(f"{name + _HEADER!r} is not a header that torchqkern wrote: it is damaged")
+    return header
+
+
 def from_plain(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The inverse of `to_plain`: a state dict for `load_state_dict`."""
     state_dict = {}
     for key, value in tensors.items():
-        if not key.endswith((_HEADER, _DATA, _SCALES)):
+        if not key.endswith(SUFFIXES):
             state_dict[key] = value
         elif (name := key.rpartition(".")[0]) not in state_dict:
-            for part in (_HEADER, _DATA, _SCALES):
+            for part in SUFFIXES:
                 if name + part not in tensors:
                     raise ValueError(f"tensors has {key!r} but lacks {name + part!r}")
-            header = json.loads(bytes(tensors[name + _HEADER].tolist()))
+            header = _read_header(tensors[name + _HEADER], name)
             state_dict[name] = _open_weight(header, tensors[name + _DATA], tensors[name + _SCALES])
     return state_dict

@@ -1,0 +1,1 @@
+"""The transformers quantizer: quantizing while loading, saving and reloading."""
