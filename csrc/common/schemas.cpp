@@ -22,4 +22,16 @@ STABLE_TORCH_LIBRARY(torchqkern, m) {
       "Tensor down, Tensor down_scales, str down_format, Tensor? gate_up_bias, Tensor? down_bias, "
       "int intermediate_size, str activation=\"silu\", float alpha=1.702, float limit=7.0, "
       "str? activations=None) -> Tensor");
+  m.def(
+      "attention(Tensor query, Tensor key, Tensor value, str key_format, str value_format, "
+      "Tensor? mask, Tensor? sinks, float scale, float softcap, str causal, int window) "
+      "-> (Tensor, Tensor)");
+  m.def(
+      "paged_attention(Tensor query, Tensor key_pool, Tensor value_pool, str key_format, "
+      "str value_format, Tensor block_table, Tensor query_starts, Tensor key_lengths, "
+      "Tensor? sinks, float scale, float softcap, int window) -> (Tensor, Tensor)");
+  m.def("kv_write(Tensor(a!) cache, Tensor rows, str format) -> ()");
+  m.def("kv_write_slots(Tensor(a!) pool, Tensor rows, Tensor slots, str format) -> ()");
+  m.def("kv_read(Tensor cache, str format, ScalarType dtype) -> Tensor");
+  m.def("hadamard(Tensor x, int block) -> Tensor");
 }

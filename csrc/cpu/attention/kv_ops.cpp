@@ -1,0 +1,115 @@
+// The CPU bindings of kv_write, kv_write_slots, kv_read and hadamard.
+#include <torch/csrc/stable/library.h>
+
+#include <bit>
+
+#include "cpu/attention/binding.h"
+
+namespace tq::cpu::attention {
+namespace {
+
+// Gives the head size.
+int check_write(const Tensor& cache, const char* name, const Tensor& rows, const KvFormat& format) {
+  check_cpu(cache, name);
+  check_cpu(rows, "rows");
+  const int dim = check_stored_rows(cache, name, format);
+  check_same_head_dim(check_float_rows(rows, "rows"), "rows", dim, name, format);
+  check_writable(cache, name);
+  return dim;
+}
+
+void write(const Tensor& rows, const StridedRows& destination) {
+  const Tensor source = with_dense_rows(rows);
+  const KvFormat& format = float_format(parse_dtype(rows.scalar_type(), "rows"));
+  write_rows(active_kernels(), torch_machine().threads, rows_of(source, format, destination.dim),
+             destination);
+}
+
+Tensor read(const Tensor& stored, const KvFormat& format, int dim, int block, ScalarType type) {
+  const DType dtype = parse_dtype(type, "dtype");
+  const Tensor source = with_dense_rows(stored);
+  const Tensor out = allocate(with_tail(stored.sizes(), 1, {dim}), type);
+  read_rows(active_kernels(), torch_machine().threads, rows_of(source, format, dim), block,
+            static_cast<uint8_t*>(out.mutable_data_ptr()), dtype);
+  return out;
+}
+
+// `t`'s memory may be shared until it is written, so this asks for it as mutable.
+StridedRows writable_rows_of(const Tensor& t, const KvFormat& format, int dim) {
+  StridedRows rows = rows_of(t, format, dim);
+  rows.data = static_cast<uint8_t*>(t.mutable_data_ptr());
+  return rows;
+}
+
+void kv_write_op(const Tensor& cache, const Tensor& rows, const Text& format_name) {
+  const KvFormat& format = parse_kv_format(format_name, "format");
+  const int dim = check_write(cache, "cache", rows, format);
+  const ShapeView from = rows.sizes(), to = cache.sizes();
+  TQ_CHECK(std::equal(from.begin(), from.end() - 1, to.begin(), to.end() - 1),
+           "rows and cache must agree in all sizes but the last, got ", shape_text(from), " and ",
+           shape_text(to));
+  write(rows, writable_rows_of(cache, format, dim));
+}
+
+// The offset in `pool` of each slot's first head, or -1.
+std::vector<int64_t> slot_offsets(const Tensor& pool, const Tensor& slots) {
+  const int64_t page_size = pool.size(2), capacity = pool.size(0) * page_size;
+  const Indices slot_of(slots);
+  std::vector<int64_t> offsets(slots.size(0));
+  for (size_t i = 0; i < offsets.size(); ++i) {
+    offsets[i] = slot_of(i);
+    TQ_CHECK(offsets[i] >= -1 && offsets[i] < capacity, "slots must be below the pool's ", capacity,
+             " positions, or -1 to skip a token; got ", offsets[i]);
+  }
+  std::vector<int64_t> sorted = offsets;
+  std::ranges::sort(sorted);
+  const auto twice = std::adjacent_find(std::ranges::lower_bound(sorted, 0), sorted.end());
+  TQ_CHECK(twice == sorted.end(), "slots must be distinct, got ", *twice, " twice");
+  const int64_t page_stride = byte_stride(pool, 0), row_stride = byte_stride(pool, 2);
+  for (int64_t& slot : offsets) {
+    if (slot >= 0) slot = slot / page_size * page_stride + slot % page_size * row_stride;
+  }
+  return offsets;
+}
+
+void kv_write_slots_op(const Tensor& pool, const Tensor& rows, const Tensor& slots,
+                       const Text& format_name) {
+  const KvFormat& format = parse_kv_format(format_name, "format");
+  check_rank(pool, "pool", 4, "(blocks, kv heads, block size, row)");
+  check_rank(rows, "rows", 3, "(tokens, kv heads, head size)");
+  const int dim = check_write(pool, "pool", rows, format);
+  check_cpu(slots, "slots");
+  check_indices(slots, "slots", 1, "(tokens,)");
+  TQ_CHECK(rows.size(0) == slots.size(0) && rows.size(1) == pool.size(1), "rows must have shape ",
+           shape_text({slots.size(0), pool.size(1), dim}), " for these slots and this pool, got ",
+           shape_text(rows.sizes()));
+
+  const std::vector<int64_t> offsets = slot_offsets(pool, slots);
+  StridedRows destination = writable_rows_of(pool, format, dim);
+  destination.axes = {{rows.size(0), 0}, destination.axes[1]};
+  destination.first_offsets = offsets.data();
+  write(rows, destination);
+}
+
+Tensor kv_read_op(const Tensor& cache, const Text& format_name, ScalarType type) {
+  const KvFormat& format = parse_kv_format(format_name, "format");
+  return read(cache, format, check_stored_rows(cache, "cache", format), 1, type);
+}
+
+Tensor hadamard_op(const Tensor& x, int64_t block) {
+  const int dim = check_float_rows(x, "x");
+  TQ_CHECK(block > 0 && std::has_single_bit<uint64_t>(block) && dim % block == 0,
+           "block must be a power of two that divides the head size, ", dim, "; got ", block);
+  return read(x, float_format(parse_dtype(x.scalar_type(), "x")), dim, block, x.scalar_type());
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(torchqkern, CPU, m) {
+  m.impl("kv_write", TORCH_BOX(&kv_write_op));
+  m.impl("kv_write_slots", TORCH_BOX(&kv_write_slots_op));
+  m.impl("kv_read", TORCH_BOX(&kv_read_op));
+  m.impl("hadamard", TORCH_BOX(&hadamard_op));
+}
+
+}  // namespace tq::cpu::attention

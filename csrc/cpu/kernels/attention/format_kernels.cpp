@@ -1,0 +1,91 @@
+// Decode's loops take a tile one column of blocks at a time. That column of the queries, or of the
+// sums, then stays in registers, and stored bytes go from memory to the multiplier.
+#include "cpu/kernels/attention/format_kernels.h"
+
+#include "cpu/kernels/attention/formats.h"
+
+namespace tq::TQ_ISA::attention {
+namespace {
+
+constexpr int kCacheLine = 64;
+
+template <class Format, int kBytes>
+struct Loops {
+  static void read_row(const uint8_t* row, int dim, float* out) {
+    for (; dim >= kKvBlock; dim -= kKvBlock, row += kBytes, out += kKvBlock) {
+      Floats32 block;
+      Format::unpack(row, block);
+      TQ_UNROLL for (int i = 0; i < kBlockVectors; ++i) store(out + i * kLanes, block[i]);
+    }
+    if constexpr (requires { Format::kDType; }) {
+      for (int i = 0; dim > 0 && i < kKvBlock; i += kLanes) {
+        constexpr DType kType = Format::kDType;
+        store(out + i, i < dim ? load_floats<kType>(row + i * kSize<kType>, dim - i) : F32{});
+      }
+    }
+  }
+
+  static TQ_INLINE void unpack(const StoredTile& tile, int row, int block, Floats32& out) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(tile.ahead[row]) + block * kBytes;
+    TQ_UNROLL for (int last = kBytes - 1; last >= 0; last -= kCacheLine) prefetch(ahead + last);
+    Format::unpack(tile.rows[row] + block * kBytes, out);
+  }
+
+  template <int kRows>
+  static void score(StoredTile keys, const float* queries, int64_t stride, Products* products) {
+    for (int block = 0; block < keys.blocks; ++block, queries += kKvBlock) {
+      Floats32 query[kRows];
+      TQ_UNROLL for (int r = 0; r < kRows; ++r) {
+        TQ_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+          query[r][v] = load<F32>(queries + r * stride + v * kLanes);
+        }
+      }
+      for (int i = 0; i < keys.count; ++i) {
+        Floats32 key;
+        unpack(keys, i, block, key);
+        TQ_UNROLL for (int r = 0; r < kRows; ++r) {
+          F32 sum = products[r][i];
+          TQ_UNROLL for (int v = 0; v < kBlockVectors; ++v) sum = fma(query[r][v], key[v], sum);
+          products[r][i] = sum;
+        }
+      }
+    }
+  }
+
+  template <int kRows>
+  static void weigh(StoredTile values, const Weights* weights, const float* decays, float* sums,
+                    int64_t stride) {
+    for (int block = 0; block < values.blocks; ++block, sums += kKvBlock) {
+      Floats32 added[kRows] = {};
+      for (int i = 0; i < values.count; ++i) {
+        Floats32 value;
+        unpack(values, i, block, value);
+        TQ_UNROLL for (int r = 0; r < kRows; ++r) {
+          TQ_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+            added[r][v] = fma(splat(weights[r][i]), value[v], added[r][v]);
+          }
+        }
+      }
+      TQ_UNROLL for (int r = 0; r < kRows; ++r) {
+        TQ_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+          float* sum = sums + r * stride + v * kLanes;
+          store(sum, fma(load<F32>(sum), splat(decays[r]), added[r][v]));
+        }
+      }
+    }
+  }
+
+  static constexpr FormatKernels kKernels{
+      read_row, {score<1>, score<2>, score<3>, score<4>}, {weigh<1>, weigh<2>, weigh<3>, weigh<4>}};
+};
+
+}  // namespace
+
+constinit const FormatKernels kFormatKernels[] = {
+#define TQ_KERNELS(name) \
+  Loops<formats::name, kKvFormats[static_cast<int>(KvFormatId::name)].block_bytes>::kKernels,
+    TQ_KV_FORMATS(TQ_KERNELS)
+#undef TQ_KERNELS
+};
+
+}  // namespace tq::TQ_ISA::attention
