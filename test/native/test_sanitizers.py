@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from native_flags import COMPILER_FLAGS, DETECTION_FLAGS, every_isa
 
-from tools import cpu_isas
 from tools.native_build import CSRC, CXX
 from torchqkern import _native
 
@@ -28,9 +28,10 @@ def build(tmp_path_factory):
     units = {
         f"{name}.{isa}.o": [CSRC / f"cpu/kernels/{name}.cpp", *flags]
         for name in KERNELS
-        for isa, flags in cpu_isas.compiler_flags().items()
+        for isa, flags in COMPILER_FLAGS.items()
     }
     units |= {f"{name}.o": [CSRC / f"cpu/{name}.cpp"] for name in DRIVERS}
+    units["isa.o"] += DETECTION_FLAGS
     units["harness.o"] = [Path(__file__).with_name("harness.cpp")]
 
     def compile_unit(name):
@@ -48,6 +49,7 @@ def run(build, isa, suite):
     assert int(result.stdout) > 0
 
 
+@every_isa
 @pytest.mark.parametrize("suite", ["linear", "moe"])
 def test_kernels_are_clean(build, isa, suite):
     run(build, isa, suite)
@@ -57,7 +59,7 @@ def test_long_inputs_and_many_threads_are_clean(build):
     run(build, _native.cpu_isas()[-1], "threads")
 
 
-@pytest.mark.parametrize("name", cpu_isas.compiler_flags())
+@pytest.mark.parametrize("name", COMPILER_FLAGS)
 def test_no_function_is_shared_between_instruction_sets(build, name):
     """The linker keeps one copy of such a function, which may need a wider CPU than its caller."""
     objects = build.glob(f"*.{name}.o")

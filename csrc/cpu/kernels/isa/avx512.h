@@ -34,11 +34,16 @@ TQ_INLINE U32 look_up(const int8_t (&table)[16], U32 indices) {
   return U32(_mm512_shuffle_epi8(entries, __m512i(indices)));
 }
 
-// The two dot products are assembly because GCC copies the accumulator around their intrinsics.
+// Dot products are assembly because GCC copies the accumulator around their intrinsics. The tests'
+// emulation of this instruction set has its own definition.
+#ifndef TQ_ACCUMULATE
+#define TQ_ACCUMULATE(instruction, sum, a, b) \
+  asm(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#endif
 
 // sum + the products of the two pairs of int16 in each lane.
 TQ_INLINE I32 add_pair_products(I32 sum, U32 a, U32 b) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  TQ_ACCUMULATE(vpdpwssd, sum, a, b);
   return sum;
 }
 
@@ -54,7 +59,7 @@ struct Dot {
   }
   static TQ_INLINE U32 operand(U32 codes) { return S.is_signed ? codes ^ 0x80808080u : codes; }
   static TQ_INLINE I32 add(I32 run, U32 operand, U32 x) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(run) : "v"(operand), "v"(x));
+    TQ_ACCUMULATE(vpdpbusd, run, operand, x);
     return run;
   }
   static TQ_INLINE I32 first(U32 operand, U32 x) { return add(I32{}, operand, x); }
@@ -106,7 +111,7 @@ struct BFloatPairs {
   static bool pay() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
 
   static TQ_INLINE F32 add_products(F32 sum, U32 a, U32 b) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    TQ_ACCUMULATE(vdpbf16ps, sum, a, b);
     return sum;
   }
 

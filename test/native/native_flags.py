@@ -1,0 +1,39 @@
+"""How to compile each instruction set so that this machine can run it.
+
+A CPU with AVX2 but not AVX-512 runs the AVX-512 source on SIMDe (Debian's libsimde-dev).
+"""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tools import cpu_isas
+from tools.native_build import CXX
+from torchqkern import _native
+
+
+def _has_simde():
+    source = "#if !__has_include(<simde/x86/avx512.h>)\n#error\n#endif\n"
+    command = [*CXX, "-E", "-x", "c++", "-"]
+    return subprocess.run(command, input=source, capture_output=True, text=True).returncode == 0
+
+
+COMPILER_FLAGS = cpu_isas.compiler_flags()
+DETECTION_FLAGS = []  # for csrc/cpu/isa.cpp
+_runnable = list(_native.cpu_isas())
+
+if _runnable[-1] == "avx2" and _has_simde():
+    _runnable.append("avx512")
+    COMPILER_FLAGS["avx512"] = [
+        *(flag for flag in COMPILER_FLAGS["avx512"] if not flag.startswith("-mavx512")),
+        f"-I{Path(__file__).with_name('emulated_avx512')}",
+        "-Wno-psabi",
+    ]
+    DETECTION_FLAGS.append("-D__builtin_cpu_supports(feature)=true")
+
+_cannot_run = pytest.mark.skip(reason="needs a CPU that has it; AVX2 and SIMDe will do for avx512")
+every_isa = pytest.mark.parametrize(
+    "isa",
+    [pytest.param(isa, marks=[] if isa in _runnable else [_cannot_run]) for isa in COMPILER_FLAGS],
+)
