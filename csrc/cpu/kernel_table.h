@@ -30,11 +30,20 @@ struct Lookahead {
   int lines;
 };
 
+// What a decode kernel fetches: as many bytes as it reads, in equal parts from kStreams places that
+// lie `stride` apart. A core reads memory a third faster from several places at once than from one.
+inline constexpr int kStreams = 4;
+struct Streams {
+  uintptr_t address;
+  int64_t stride;
+};
+
 // The kernels for one format and one kind of activations. `x` is one chunk of consecutive tokens,
 // `token_bytes` apart, and results are added to `sums`, which is (tokens, tile_panels * 16).
 struct Product {
   using Prepare = void (*)(const float* x, int blocks, uint8_t* prepared);
-  using Decode = void (*)(const uint8_t* panel, int blocks, const uint8_t* x, float* sums);
+  using Decode = void (*)(const uint8_t* panel, int blocks, const uint8_t* x, float* sums,
+                          Streams ahead);
   using Expand = void (*)(const uint8_t* const* panels, int blocks, void* expanded,
                           Lookahead& ahead);
   using Prefill = void (*)(const void* expanded, int blocks, const uint8_t* x, float* sums,
@@ -89,9 +98,9 @@ struct KernelTable {
   const FormatKernels& (*format)(FormatId);
   void (*to_floats)(const void* x, DType dtype, int64_t count, float* out);
   void (*finish)(const Finish&);
-  // In place on gates: (tokens, columns), `stride` apart. The rows of ups are kMaxTileRows apart.
-  void (*apply_gating)(Gating, float* gates, int64_t stride, const float* ups, int tokens,
-                       int columns);
+  // In place on gates: (tokens, columns), `stride` apart.
+  void (*apply_gating)(Gating, float* gates, int64_t stride, const float* ups, int64_t ups_stride,
+                       int tokens, int columns);
   void (*add_scaled)(const float* x, float scale, int64_t count, float* total);
   void (*encode_blocks)(FormatId, const float* weights, int64_t blocks, uint8_t* data);
 };

@@ -29,10 +29,10 @@ void run_batch(const Machine& machine, const Linear& problem, const Multiplier& 
 
   const bool decode = multiplier.decodes(count);
   const double work = multiplier.work(weight.rows, count);
-  const int grain = multiplier.row_grain(decode);
+  const int threads = useful_threads(machine.threads, work);
+  const int grain = multiplier.row_grain(decode, weight.rows / threads);
   const int64_t tiles = ceil_div(weight.rows, grain);
-  const int64_t spans =
-      decode ? 1 : span_count(multiplier, count, tiles, useful_threads(machine.threads, work));
+  const int64_t spans = decode ? 1 : span_count(multiplier, count, tiles, threads);
   const Rows y{problem.y, weight.rows, problem.dtype};
   for_each_task(machine.threads, spans * tiles, work, [&](int64_t task) {
     const int64_t span = task / tiles, row = task % tiles * grain;

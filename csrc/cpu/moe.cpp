@@ -160,12 +160,14 @@ class FeedForward {
           layer(problem_.up, expert, problem_.gate_up_bias, biases + intermediate_ - up_row);
       const Span up_span{span.first, span.count, up_.decodes(span.count)};
       alignas(64) float ups[kMaxSpanTokens * kMaxTileRows];
-      for (int64_t row = first_row; row < first_row + rows; row += kMaxTileRows) {
-        const int width = std::min<int64_t>(kMaxTileRows, first_row + rows - row);
+      static_assert(kMaxDecodeTokens * kDecodeRows <= std::size(ups));
+      const int step = span.decode ? kDecodeRows : kMaxTileRows;
+      for (int64_t row = first_row; row < first_row + rows; row += step) {
+        const int width = std::min<int64_t>(step, first_row + rows - row);
         float* gates = results_ + span.first * intermediate_ + row;
         gate_.project(gate, row, width, gate_x, span, {gates, intermediate_, DType::f32});
-        up_.project(up, up_row + row, width, up_x, up_span, {ups, kMaxTileRows, DType::f32});
-        machine_.kernels.apply_gating(problem_.gating, gates, intermediate_, ups, span.count,
+        up_.project(up, up_row + row, width, up_x, up_span, {ups, step, DType::f32});
+        machine_.kernels.apply_gating(problem_.gating, gates, intermediate_, ups, step, span.count,
                                       width);
       }
     };

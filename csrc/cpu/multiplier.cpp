@@ -60,24 +60,96 @@ void Multiplier::copy(Tokens from, int64_t from_index, Tokens to, int64_t to_ind
   }
 }
 
-void Multiplier::decode_tile(const uint8_t* tile, int panels, Tokens tokens, Span span,
-                             float* sums) const {
-  const Product::Decode kernel = product_.decode[span.count - 1];
-  for (int p = 0; p < panels; ++p) {
-    for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-      kernel(tile + p * panel_bytes_ + chunk * chunk_bytes_, blocks_in(chunk),
-             chunk_of(tokens, chunk, span.first), sums + p * kPanelRows);
+// The rows of a layer that a call of `project` covers, and where they go.
+struct Multiplier::Output {
+  const Layer& layer;
+  int64_t first_row;
+  int64_t end_row;
+  Rows y;
+};
+
+// Writes the sums of rows [top, top + height), as far as those belong to the output.
+class Multiplier::TileWriter {
+ public:
+  TileWriter(const Multiplier& multiplier, const Output& output, int64_t top, int height)
+      : multiplier_(multiplier),
+        output_(output),
+        top_(top),
+        first_(std::max(top, output.first_row)),
+        width_(std::min(top + height, output.end_row) - first_) {
+    if (const Layer& layer = output.layer; layer.bias) {
+      multiplier.kernels_.to_floats(advanced(layer.bias, layer.bias_dtype, first_),
+                                    layer.bias_dtype, width_, bias_);
     }
+  }
+
+  // sums: (the span's tokens, tile rows).
+  void write(const float* sums, int token, int count) const {
+    const Layer& layer = output_.layer;
+    const Rows y = output_.y.from(token, first_ - output_.first_row);
+    const int stride = multiplier_.tile_rows();
+    multiplier_.kernels_.finish(
+        {.sums = sums + token * stride + (first_ - top_),
+         .sums_stride = stride,
+         .scales = layer.weight.scales ? layer.weight.scales + first_ : nullptr,
+         .bias = layer.bias ? bias_ : nullptr,
+         .rows = count,
+         .columns = width_,
+         .y = y.data,
+         .y_stride = y.stride,
+         .y_index = y.index,
+         .dtype = y.dtype});
+  }
+
+ private:
+  const Multiplier& multiplier_;
+  const Output& output_;
+  int64_t top_, first_, width_;
+  alignas(64) float bias_[kMaxTileRows];
+};
+
+// What to fetch during one chunk of one of `panels` panels, which start at `first`. With a panel
+// for each stream, their calls share out the next chunk of them all, or the first of the panels
+// after.
+Streams Multiplier::streams_after(const uint8_t* first, int panels, int64_t chunk,
+                                  int panel) const {
+  const int64_t start = chunk * chunk_bytes_;
+  const int64_t part = std::min<int64_t>(chunk_bytes_, panel_bytes_ - start) / kStreams;
+  const uintptr_t base = reinterpret_cast<uintptr_t>(first);
+  if (panels < kStreams) return {base + panel * panel_bytes_ + start + chunk_bytes_, part};
+  int64_t offset = start + std::min<int64_t>(chunk_bytes_, panel_bytes_) + panel * part;
+  if (offset >= panel_bytes_) offset += (kStreams - 1) * panel_bytes_;
+  return {base + offset, panel_bytes_};
+}
+
+void Multiplier::decode_panels(const Output& output, int64_t top, int panels, Tokens tokens,
+                               Span span) const {
+  alignas(64) float sums[kStreams][kMaxDecodeTokens * kMaxTileRows];
+  for (int p = 0; p < panels; ++p) std::fill_n(sums[p], span.count * tile_rows(), 0.0f);
+  const Product::Decode kernel = product_.decode[span.count - 1];
+  const uint8_t* first = output.layer.weight.packed + top / kPanelRows * panel_bytes_;
+  for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+    for (int p = 0; p < panels; ++p) {
+      kernel(first + p * panel_bytes_ + chunk * chunk_bytes_, blocks_in(chunk),
+             chunk_of(tokens, chunk, span.first), sums[p], streams_after(first, panels, chunk, p));
+    }
+  }
+  for (int p = 0; p < panels; ++p) {
+    TileWriter(*this, output, top + p * kPanelRows, kPanelRows).write(sums[p], 0, span.count);
   }
 }
 
 // Expands each chunk into L1 and runs all the tokens past it. Meanwhile the kernels fetch the next
 // chunk, or the start of the next tile, so that memory and arithmetic overlap even at few tokens.
-// done(token, count) is called as soon as some tokens' sums are whole, so that its stores overlap
-// with arithmetic too.
-template <class Done>
-void Multiplier::prefill_tile(const uint8_t* tile, int panels, Tokens tokens, Span span,
-                              float* sums, const Done& done) const {
+// Sums are written as soon as they are whole, so that those stores overlap with arithmetic too.
+void Multiplier::prefill_tile(const Output& output, int64_t top, int panels, Tokens tokens,
+                              Span span) const {
+  alignas(64) float sums[kMaxSpanTokens * kMaxTileRows];
+  std::memset(sums, 0, sizeof(float) * span.count * tile_rows());
+  const TileWriter writer(*this, output, top, tile_rows());
+  if (chunks_ == 0) return writer.write(sums, 0, span.count);
+
+  const uint8_t* tile = output.layer.weight.packed + top / kPanelRows * panel_bytes_;
   alignas(64) uint8_t expanded[kMaxExpandedBytes];
   const int calls = ceil_div(span.count, product_.tile_tokens);
   const int fewest = span.count / calls, longer_calls = span.count % calls;
@@ -102,7 +174,7 @@ void Multiplier::prefill_tile(const uint8_t* tile, int panels, Tokens tokens, Sp
       ahead.lines = ahead.address < end ? pace : 0;
       product_.prefill[taken - 1](expanded, blocks, chunk_of(tokens, chunk, span.first + token),
                                   sums + token * tile_rows(), ahead);
-      if (last) done(token, taken);
+      if (last) writer.write(sums, token, taken);
       token += taken;
     }
   }
@@ -110,39 +182,14 @@ void Multiplier::prefill_tile(const uint8_t* tile, int panels, Tokens tokens, Sp
 
 void Multiplier::project(const Layer& layer, int64_t row, int64_t rows, Tokens tokens, Span span,
                          Rows y) const {
-  alignas(64) float sums[kMaxSpanTokens * kMaxTileRows], bias[kMaxTileRows];
-  const Weight& weight = layer.weight;
-  const int64_t end = row + rows;
-  for (int64_t top = row - row % kPanelRows; top < end; top += tile_rows()) {
-    const int64_t first = std::max(top, row), width = std::min(top + tile_rows(), end) - first;
-    if (layer.bias) {
-      kernels_.to_floats(advanced(layer.bias, layer.bias_dtype, first), layer.bias_dtype, width,
-                         bias);
-    }
-    const auto done = [&](int token, int count) {
-      const Rows out = y.from(token, first - row);
-      kernels_.finish({.sums = sums + token * tile_rows() + (first - top),
-                       .sums_stride = tile_rows(),
-                       .scales = weight.scales ? weight.scales + first : nullptr,
-                       .bias = layer.bias ? bias : nullptr,
-                       .rows = count,
-                       .columns = width,
-                       .y = out.data,
-                       .y_stride = out.stride,
-                       .y_index = out.index,
-                       .dtype = out.dtype});
-    };
-
-    const uint8_t* tile = weight.packed + top / kPanelRows * panel_bytes_;
-    const int panels = panel_count(first + width - top);
-    std::memset(sums, 0, sizeof(float) * span.count * tile_rows());
-    if (chunks_ == 0) {
-      done(0, span.count);
-    } else if (span.decode) {
-      decode_tile(tile, panels, tokens, span, sums);
-      done(0, span.count);
+  const Output output{layer, row, row + rows, y};
+  const int height = span.decode ? kDecodeRows : tile_rows();
+  for (int64_t top = row - row % kPanelRows; top < output.end_row; top += height) {
+    const int panels = panel_count(std::min<int64_t>(height, output.end_row - top));
+    if (span.decode) {
+      decode_panels(output, top, panels, tokens, span);
     } else {
-      prefill_tile(tile, panels, tokens, span, sums, done);
+      prefill_tile(output, top, panels, tokens, span);
     }
   }
 }

@@ -50,6 +50,9 @@ struct Tokens {
 // The most tokens that share one expansion of a tile. Their sums stay in the L2 cache.
 inline constexpr int kMaxSpanTokens = 256;
 
+// Decode takes this many rows side by side, a panel for each of its streams.
+inline constexpr int kDecodeRows = kStreams * kPanelRows;
+
 struct Span {
   int64_t first;
   int count;
@@ -66,8 +69,11 @@ class Multiplier {
   int tile_tokens() const { return product_.tile_tokens; }
   int64_t token_bytes() const { return chunks_ * product_.token_bytes; }
   bool decodes(int64_t tokens) const { return tokens <= product_.decode_tokens; }
-  // Ranges of rows are best cut at multiples of this.
-  int row_grain(bool decode) const { return decode ? kPanelRows : tile_rows(); }
+  // Where best to cut ranges of rows, when each thread has about `share` rows to do.
+  int row_grain(bool decode, int64_t share) const {
+    if (!decode) return tile_rows();
+    return share >= 2 * kDecodeRows ? kDecodeRows : kPanelRows;
+  }
   // Whether `other`, which has as many columns, can read the tokens that this one prepares.
   bool prepares_for(const Multiplier& other) const {
     return product_.prepare == other.product_.prepare;
@@ -85,16 +91,18 @@ class Multiplier {
                Rows y) const;
 
  private:
+  struct Output;
+  class TileWriter;
+
   int tile_rows() const { return product_.tile_panels * kPanelRows; }
   int blocks_in(int64_t chunk) const { return chunk + 1 < chunks_ ? chunk_blocks_ : last_blocks_; }
   uint8_t* chunk_of(Tokens tokens, int64_t chunk, int64_t index) const {
     return tokens.data + (chunk * tokens.count + index) * product_.token_bytes;
   }
   void prepare(const void* x, Tokens tokens, int64_t index) const;
-  void decode_tile(const uint8_t* tile, int panels, Tokens tokens, Span span, float* sums) const;
-  template <class Done>
-  void prefill_tile(const uint8_t* tile, int panels, Tokens tokens, Span span, float* sums,
-                    const Done& done) const;
+  Streams streams_after(const uint8_t* first, int panels, int64_t chunk, int panel) const;
+  void decode_panels(const Output& output, int64_t top, int panels, Tokens tokens, Span span) const;
+  void prefill_tile(const Output& output, int64_t top, int panels, Tokens tokens, Span span) const;
 
   const KernelTable& kernels_;
   DType input_;

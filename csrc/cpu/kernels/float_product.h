@@ -82,7 +82,8 @@ struct FloatWords {
 };
 
 template <class Words, class F, int kTokens>
-void decode_floats(const uint8_t* panel, int blocks, const uint8_t* prepared, float* sums) {
+void decode_floats(const uint8_t* panel, int blocks, const uint8_t* prepared, float* sums,
+                   cpu::Streams ahead) {
   using Values = typename Words::template Values<F>;
   constexpr Scheme S = F::kScheme;
   constexpr int kStepWords = 4 / Words::kWeights;
@@ -93,7 +94,7 @@ void decode_floats(const uint8_t* panel, int blocks, const uint8_t* prepared, fl
     for (int b = 0; b < blocks; ++b) {
       const uint8_t* block = panel + b * kPackedBytes<F>;
       TQ_NO_UNROLL for (int g = 0; g < S.groups; ++g) {
-        prefetch_stream<F, kPanelVectors * S.groups>(block, v * S.groups + g);
+        prefetch_part<F, kPanelVectors * S.groups>(ahead, (v * blocks + b) * S.groups + g);
         const Values group({block, v * kLanes}, g);
         TQ_UNROLL for (int step = 0; step < S.group_steps; ++step, x += kStepWords) {
           F32 values[kStepWords];

@@ -59,10 +59,10 @@ TQ_INLINE F32 gated(const cpu::Gating& gating, F32 gate, F32 up) {
 }
 
 inline void apply_gating(cpu::Gating gating, float* gates, int64_t stride, const float* ups,
-                         int tokens, int columns) {
+                         int64_t ups_stride, int tokens, int columns) {
   for (int t = 0; t < tokens; ++t) {
     float* gate = gates + t * stride;
-    const float* up = ups + t * cpu::kMaxTileRows;
+    const float* up = ups + t * ups_stride;
     for_each_vector(columns, [&](int64_t i, int lanes) TQ_INLINE_LAMBDA {
       const F32 value = gated(gating, load_floats(gate + i, lanes), load_floats(up + i, lanes));
       store_floats(gate + i, value, lanes);

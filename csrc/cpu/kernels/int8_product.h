@@ -147,7 +147,8 @@ struct Int8Tile {
 };
 
 template <class F, int kTokens>
-void decode_int8(const uint8_t* panel, int blocks, const uint8_t* prepared, float* sums) {
+void decode_int8(const uint8_t* panel, int blocks, const uint8_t* prepared, float* sums,
+                 cpu::Streams ahead) {
   constexpr Scheme S = F::kScheme;
   constexpr int kVectors = kTokens <= 2 ? kPanelVectors : 1, kPasses = kPanelVectors / kVectors;
   using Tile = Int8Tile<S, kVectors, kTokens>;
@@ -160,7 +161,7 @@ void decode_int8(const uint8_t* panel, int blocks, const uint8_t* prepared, floa
       typename Tile::Floats totals;
       load_sums(sums + first_row, totals);
       Tile::template add_block<true>(w, x + b, totals, [&](int g) TQ_INLINE_LAMBDA {
-        prefetch_stream<F, kPasses * S.groups>(panel, pass * S.groups + g);
+        prefetch_part<F, kPasses * S.groups>(ahead, (b * kPasses + pass) * S.groups + g);
       });
       store_sums(sums + first_row, totals);
     }

@@ -51,12 +51,12 @@ TQ_INLINE Block tile_block(const uint8_t* const* panels, int index, int v) {
   return {panels[v / kPanelVectors] + index * kPackedBytes<F>, v % kPanelVectors * kLanes};
 }
 
-// A decode kernel reads one sequential stream. This asks for part `part` of `kParts` of a block
-// that lies far enough ahead to hide memory's latency, across page boundaries too.
+// A decode kernel calls this kParts times a block, counting `part` up from zero over all blocks.
 template <class F, int kParts>
-TQ_INLINE void prefetch_stream(const uint8_t* block, int part) {
-  constexpr int kDistance = kPackedBytes<F> + 4096, kBytes = kPackedBytes<F> / kParts;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(block) + kDistance + part * kBytes;
+TQ_INLINE void prefetch_part(cpu::Streams ahead, unsigned part) {
+  constexpr int kBytes = kPackedBytes<F> / kParts;
+  const uintptr_t start =
+      ahead.address + part % cpu::kStreams * ahead.stride + part / cpu::kStreams * kBytes;
   TQ_UNROLL for (int i = 0; i < kBytes; i += 64) prefetch(start + i);
 }
 
