@@ -11,7 +11,7 @@ import torch
 import torchqkern as tq
 from torchqkern import _native, reference
 from torchqkern._check import error_bound, relative_error
-from torchqkern._formats import FPX, GGML, lookup
+from torchqkern._formats import FPX, GGML, KV, KV_DTYPES, lookup
 from torchqkern._tensor import from_canonical
 
 FORMATS = GGML + FPX
@@ -22,6 +22,7 @@ BACKENDS = _native.cpu_isas() + DEVICES[1:]
 every_format = pytest.mark.parametrize("format", FORMATS)
 # For behaviour that does not depend on the kernel: one format without scales, and one with.
 both_kinds = pytest.mark.parametrize("format", ["q4_0", "fp6_e3m2"])
+every_kv_format = pytest.mark.parametrize("format", KV)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["f32", "bf16", "f16"])
 both_modes = pytest.mark.parametrize("activations", ["float", "int8"])
 needs_cuda = pytest.mark.skipif("cuda" not in DEVICES, reason="needs a CUDA device")
@@ -112,3 +113,36 @@ def before_guard_page(tensor):
     guard = ctypes.c_void_p(memory.data_ptr() + size)
     assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
     return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def dense_attention(query, key, value, visible=None, scale=None, softcap=None, sinks=None):
+    """Attention by its definition, in float64; it shares no code with the package."""
+    key, value = (
+        (x.dequantize(torch.float64) if isinstance(x, tq.QuantTensor) else x.double())
+        .repeat_interleave(query.shape[-3] // x.shape[-3], -3)
+        for x in (key, value)
+    )  # fmt: skip
+    logits = query.double() @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        logits = softcap * (logits / softcap).tanh()
+    if visible is not None:
+        is_bool = visible.dtype == torch.bool
+        logits = logits.masked_fill(~visible, -torch.inf) if is_bool else logits + visible
+    top = logits.detach().amax(-1, keepdim=True).clamp_min(0)
+    weights = (logits - top).exp()
+    total = weights.sum(-1, keepdim=True)
+    if sinks is not None:
+        total = total + (sinks.double()[:, None, None] - top).exp()
+    return weights / torch.where(total == 0, 1, total) @ value
+
+
+def band(queries, keys, window=None, newest=True):
+    """The causal mask of queries that are the newest positions, or else the first."""
+    diagonal = keys - queries if newest else 0
+    visible = torch.ones(queries, keys, dtype=torch.bool).tril(diagonal)
+    return visible if window is None else visible.triu(diagonal - window + 1)
+
+
+def stored(x, format):
+    """x as a key or value in a KV format."""
+    return x.to(KV_DTYPES[format]) if format in KV_DTYPES else tq.quantize(x, format)

@@ -6,19 +6,18 @@ import math
 import pytest
 import torch
 from attention_op_support import (
-    FLOAT_FORMATS,
-    KV_FORMATS,
     assert_attends,
     attention,
     both_kernels,
-    every_kv_format,
     random_inputs,
     random_rows,
-    stored,
+    stored_rows,
 )
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import DTYPES, assert_same, before_guard_page, every_dtype, threads
+from support import DTYPES, assert_same, before_guard_page, every_dtype, every_kv_format, threads
+
+from torchqkern._formats import KV, KV_DTYPES
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -37,7 +36,7 @@ def assert_all(output, value):
 
 @both_kernels
 def test_every_pairing_of_formats(queries):
-    for formats in itertools.product(KV_FORMATS, repeat=2):
+    for formats in itertools.product(KV, repeat=2):
         assert_attends(*random_inputs(queries, 33, formats=formats))
 
 
@@ -50,7 +49,7 @@ def test_every_row_count(format):
 @every_kv_format
 @both_kernels
 def test_head_sizes_read_nothing_past_the_end(format, queries):
-    ragged = [1, 7, 31, 33, 80, 575] if format in FLOAT_FORMATS else []
+    ragged = [1, 7, 31, 33, 80, 575] if format in KV_DTYPES else []
     dims = [*ragged, 32, 96, 192, 256, 576]
     for dim, value_dim in zip(dims, reversed(dims), strict=True):
         *tensors, formats = random_inputs(queries, 45, dim, value_dim, formats=(format, format))
@@ -253,7 +252,7 @@ def test_long_sums_stay_accurate(queries):
 @every_kv_format
 def test_tiny_rows_stay_finite(queries, format):
     for size in (0, 1e-11, 1e-38):
-        rows = stored(torch.full((1, 1, 3, 32), float(size)), format)
+        rows = stored_rows(torch.full((1, 1, 3, 32), float(size)), format)
         output, _ = attention(torch.randn(1, 2, queries, 32), rows, rows, (format, format))
         assert (output.abs() <= 2 * size).all()
 

@@ -5,8 +5,8 @@ import math
 
 import pytest
 import torch
-from attention_op_support import attention, every_kv_format, ops, random_rows
-from support import assert_same, before_guard_page
+from attention_op_support import attention, ops, random_rows
+from support import assert_same, before_guard_page, every_kv_format
 
 pytestmark = pytest.mark.usefixtures("isa")
 

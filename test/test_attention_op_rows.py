@@ -5,25 +5,24 @@ import math
 import pytest
 import torch
 from attention_op_support import (
-    BLOCK_FORMATS,
-    FLOAT_FORMATS,
-    decoded,
-    every_kv_format,
     ops,
     random_rows,
-    stored,
+    stored_rows,
 )
-from support import assert_same, before_guard_page, every_dtype, threads
+from support import assert_same, before_guard_page, every_dtype, every_kv_format, threads
+
+from torchqkern import reference
+from torchqkern._formats import KV_BLOCK_BYTES, KV_DTYPES
 
 pytestmark = pytest.mark.usefixtures("isa")
 
 
 def head_sizes(format):
-    return [32, 96, 576] + ([1, 7, 80] if format in FLOAT_FORMATS else [])
+    return [32, 96, 576] + ([1, 7, 80] if format in KV_DTYPES else [])
 
 
 def round_trip(rows, format):
-    cache = stored(torch.zeros_like(rows), format)
+    cache = stored_rows(torch.zeros_like(rows), format)
     ops.kv_write(cache, rows, format)
     return ops.kv_read(cache, format, torch.float32)
 
@@ -35,7 +34,7 @@ def test_write_fills_a_view_as_quantize_would(format, dtype):
         rows = before_guard_page(torch.randn(2, 5, 3, dim).to(dtype)).transpose(1, 2)
         cache = before_guard_page(random_rows(format, 2, 3, 9, dim))
         expected = cache.clone()
-        expected[:, :, 4:] = stored(rows, format)
+        expected[:, :, 4:] = stored_rows(rows, format)
         ops.kv_write(cache[:, :, 4:], rows, format)
         assert_same(cache, expected)
 
@@ -46,7 +45,7 @@ def test_write_takes_any_leading_shape(shape):
     cache = torch.empty(*shape[:-1], 36, dtype=torch.uint8)
     with threads(3):
         ops.kv_write(cache, rows, "q4_0")
-    assert_same(cache.view(-1, 36), stored(rows.reshape(-1, 64), "q4_0"))
+    assert_same(cache.view(-1, 36), stored_rows(rows.reshape(-1, 64), "q4_0"))
 
 
 @every_kv_format
@@ -55,7 +54,7 @@ def test_write_slots(format, index_dtype):
     pool, rows = before_guard_page(random_rows(format, 3, 2, 4, 64)), torch.randn(6, 2, 64)
     slots = [11, -1, 0, 5, -1, 4]
     expected = pool.clone()
-    for slot, row in zip(slots, stored(rows, format), strict=True):
+    for slot, row in zip(slots, stored_rows(rows, format), strict=True):
         if slot >= 0:
             expected[slot // 4, :, slot % 4] = row
     ops.kv_write_slots(pool, rows, torch.tensor(slots, dtype=index_dtype), format)
@@ -75,10 +74,10 @@ def test_a_bad_slot_leaves_the_pool_intact(bad):
 def test_read_is_exact(format, dtype):
     for dim in head_sizes(format):
         cache = before_guard_page(random_rows(format, 2, 7, 3, dim)).transpose(1, 2)
-        assert_same(ops.kv_read(cache, format, dtype), decoded(cache, format).float().to(dtype))
+        assert_same(ops.kv_read(cache, format, dtype), reference.kv_read(cache, format).to(dtype))
 
 
-@pytest.mark.parametrize("format", BLOCK_FORMATS)
+@pytest.mark.parametrize("format", KV_BLOCK_BYTES)
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf, 1e9, -3e38])
 def test_a_block_that_does_not_fit_reads_as_nan(format, bad):
     rows = torch.randn(40, 96)
@@ -90,7 +89,7 @@ def test_a_block_that_does_not_fit_reads_as_nan(format, bad):
 
 @pytest.mark.parametrize("format", ["f16", "bf16"])
 def test_a_number_that_overflows_reads_as_nan(format):
-    dtype = FLOAT_FORMATS[format]
+    dtype = KV_DTYPES[format]
     largest = torch.tensor(torch.finfo(dtype).max)
     bits = largest.view(torch.int32) + torch.arange(0, 1 << 16, 1 << 8, dtype=torch.int32)
     near = torch.cat([bits, bits - 1]).view(torch.float32).view(2, -1)

@@ -17,6 +17,7 @@ from support import (
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 
 import torchqkern as tq
 
@@ -54,7 +55,24 @@ def samples(format, device, k=256):
 
     ids = torch.tensor([[2, -1], [0, 2]])
     ffn_weights = (*stack(k, k), *stack(k, k), *stack(k, k))
+
+    def blocks(*shape):
+        return ops.quantize(torch.randn(*shape, 64), "q4_1")[0]
+
+    query, keys, values = floats(2, 4, 3, 64), blocks(2, 2, 5), floats(2, 2, 5, 8)
+    mask_and_sinks, options = (floats(3, 5), floats(4)), (0.1, 2.0, "lower_right", 4)
+    backward = [torch.randn(2, 4, 3, 8), torch.randn(2, 4, 3), query, keys, values, *mask_and_sinks]
+    backward = [x.detach() for x in backward]
+    pools = keys, values.detach(), "q4_1", "f32"
+    tables = torch.tensor([[1, 0]]), torch.tensor([0, 3]), torch.tensor([7])
     return everywhere | {
+        "attention": (query, keys, values, "q4_1", "f32", *mask_and_sinks, *options),
+        "_attention_backward": (*backward, "q4_1", "f32", *options, [True, False] + [True] * 3),
+        "paged_attention": (torch.randn(3, 4, 64), *pools, *tables, None, 0.1, 2.0, 0),
+        "kv_write": (blocks(2, 5), torch.randn(2, 5, 64), "q4_1"),
+        "kv_write_slots": (blocks(2, 2, 5), torch.randn(2, 2, 64), torch.tensor([9, 0]), "q4_1"),
+        "kv_read": (values, "f32", torch.bfloat16),
+        "hadamard": (floats(3, 96), 32),
         "quantize": (torch.randn(2, 19, k), format),
         "moe_matmul": (floats(2, k), ids, *stack(19, k), 19, k),
         "_moe_matmul_backward": (floats(2, 2, 19), ids, *stack(19, k), 19, k),
@@ -82,7 +100,7 @@ def test_fake_kernels_give_the_real_shapes(format, device):
         with FakeTensorMode() as mode:
             fakes = [mode.from_tensor(a) if isinstance(a, torch.Tensor) else a for a in args]
             fake = getattr(ops, name)(*fakes)
-        for a, b in zip(*(r if isinstance(r, tuple) else [r] for r in (real, fake)), strict=True):
+        for a, b in zip(*(tree_leaves([] if r is None else r) for r in (real, fake)), strict=True):
             assert (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device), name
 
 

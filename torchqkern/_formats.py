@@ -1,6 +1,8 @@
-"""The table of weight formats; csrc/common/formats.h is its C++ side."""
+"""The tables of weight and KV formats; csrc/common/formats.h is their C++ side."""
 
 from dataclasses import dataclass
+
+import torch
 
 
 @dataclass(frozen=True)
@@ -76,3 +78,41 @@ def lookup(name: str) -> Format:
             f"with 3 to 7 bits and e from 1 to 4; got {name!r}"
         )
     return format
+
+
+# The formats of a KV cache, with their numbers in GGML's `enum ggml_type`.
+KV_NUMBERS = {
+    "f32": 0,
+    "f16": 1,
+    "bf16": 30,
+    "q8_0": 8,
+    "q4_0": 2,
+    "q4_1": 3,
+    "q5_0": 6,
+    "q5_1": 7,
+    "iq4_nl": 20,
+}
+KV = tuple(KV_NUMBERS)
+KV_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+KV_BLOCK = 32
+KV_BLOCK_BYTES = {name: _TABLE[name].row_bytes(KV_BLOCK) for name in KV if name not in KV_DTYPES}
+MAX_HEAD_DIM = 576
+
+
+def kv_name(format: str | int, argument: str) -> str:
+    """The canonical name of a KV format, given its name in any case or its GGML type number."""
+    if isinstance(format, str) and format.lower() in KV_NUMBERS:
+        return format.lower()
+    is_number = isinstance(format, int) and not isinstance(format, bool)
+    for name, number in KV_NUMBERS.items():
+        if is_number and format == number:
+            return name
+    choices = ", ".join(f"{name} ({number})" for name, number in KV_NUMBERS.items())
+    hint = ""
+    if is_number and format in (4, 5, 16, 32):
+        meant = {4: "q4_0", 5: "q5_0", 16: "f16", 32: "f32"}[int(format)]
+        hint = f", which is no count of bits: for {format} bits, write {meant!r}"
+    raise (ValueError if is_number or isinstance(format, str) else TypeError)(
+        f"{argument} must be one of these names or GGML type numbers: {choices}; "
+        f"got {format!r}{hint}"
+    )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torchqkern import _cuda, _native
-from torchqkern._formats import FPX, GGML
+from torchqkern._formats import FPX, GGML, KV
 
 __version__ = "0.1.0"
 
@@ -23,5 +23,5 @@ def info() -> dict[str, Any]:
             "checked_on": "AMD EPYC (Zen 5): portable, avx2, avx512",
         },
         "cuda": _cuda.describe(),
-        "formats": {"ggml": list(GGML), "fpx": list(FPX)},
+        "formats": {"ggml": list(GGML), "fpx": list(FPX), "kv": list(KV)},
     }

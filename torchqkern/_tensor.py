@@ -19,6 +19,8 @@ from torchqkern._ops.library import ops
 
 # What each supported aten op does to a QuantTensor; _aten.py fills it.
 ATEN_HANDLERS: dict[Any, Callable[..., Any]] = {}
+# The torch functions that run on its quantized values; the modules that define them fill it.
+FUNCTION_HANDLERS: dict[Any, Callable[..., Any]] = {}
 
 
 def outside_inference_mode() -> AbstractContextManager[Any]:
@@ -31,7 +33,7 @@ def check_dtype(dtype: torch.dtype, name: str) -> None:
         raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
 
 
-def _check_plain(value: object, name: str) -> None:
+def check_plain(value: object, name: str) -> None:
     if isinstance(value, QuantTensor):
         raise TypeError(f"{name} is already quantized, as {value.format}; call dequantize() first")
     if not isinstance(value, Tensor):
@@ -74,7 +76,7 @@ class QuantTensor(Tensor):
         spec = lookup(format)
         if spec.is_fpx:
             raise ValueError(f"format must be one of GGML's, {', '.join(GGML)}; got {format!r}")
-        _check_plain(blocks, "blocks")
+        check_plain(blocks, "blocks")
         if blocks.dtype != torch.uint8:
             raise TypeError(f"blocks must be uint8, got {blocks.dtype}")
         block_bytes = spec.row_bytes(spec.block)
@@ -179,10 +181,8 @@ class QuantTensor(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.linear:
-            return functional_linear(*args, **kwargs)
-        if func is F.embedding:
-            return _functional_embedding(*args, **kwargs)
+        if func in FUNCTION_HANDLERS:
+            return FUNCTION_HANDLERS[func](*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
         if func in _MAY_UNFREEZE:
@@ -239,6 +239,9 @@ def _functional_embedding(
     )
 
 
+FUNCTION_HANDLERS.update({F.linear: functional_linear, F.embedding: _functional_embedding})
+
+
 def from_canonical(
     data: Tensor,
     scales: Tensor,
@@ -262,7 +265,7 @@ def quantize(weight: Tensor, format: str) -> QuantTensor:
     The work is done on the CPU, and the result is on the weight's device.
     """
     spec = lookup(format)
-    _check_plain(weight, "weight")
+    check_plain(weight, "weight")
     check_dtype(weight.dtype, "weight")
     if weight.dim() < 2:
         raise ValueError(

@@ -1,4 +1,7 @@
-"""Under torch.autocast, activations and biases take the autocast dtype. Scales never do."""
+"""Under torch.autocast, activations, biases and queries take the autocast dtype.
+
+Scales never do, nor do keys and values, which the kernel reads in their own formats.
+"""
 
 from typing import Any
 
@@ -31,3 +34,5 @@ for _device_type in ("cpu", "cuda"):
     _register("linear", {"x", "bias"}, _device_type)
     _register("moe_matmul", {"x"}, _device_type)
     _register("moe_ffn", {"x", "gate_up_bias", "down_bias"}, _device_type)
+    _register("attention", {"query"}, _device_type)
+    _register("paged_attention", {"query"}, _device_type)

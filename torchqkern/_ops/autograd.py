@@ -22,18 +22,24 @@ def _wants_gradient(args: tuple[Any, ...]) -> bool:
     return (is_grad_enabled() and _any_requires_grad(*args)) or forward_ad._current_level >= 0
 
 
-def register(name: str, recorded: Callable[..., Tensor] | None = None) -> Callable[..., Tensor]:
+def register(name: str, recorded: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """Gives an op its autograd kernel, which calls `recorded` when a gradient is wanted.
 
     Returns a shortcut for eager callers, which takes all of the op's arguments. On a small weight,
     the dispatcher's trip back into Python for that kernel costs more than the rest of the call.
+    The shortcut leaves the version of a tensor that the op writes to its caller.
     """
     op = getattr(ops, name).default
     arguments = op._schema.arguments
     defaults = tuple(argument.default_value for argument in arguments)
     frozen = [(i, arg.name) for i, arg in enumerate(arguments) if arg.name.endswith("scales")]
+    written = [i for i, arg in enumerate(arguments) if arg.alias_info and arg.alias_info.is_write]
 
     def kernel(*args: Any) -> Any:
+        for i in written:
+            if is_grad_enabled() and args[i].requires_grad:
+                raise RuntimeError(f"{arguments[i].name} must not require a gradient")
+            torch.autograd.graph.increment_version(args[i])
         if _wants_gradient(args):
             for i, argument in frozen:
                 if is_grad_enabled() and _any_requires_grad(args[i]):
@@ -45,7 +51,7 @@ def register(name: str, recorded: Callable[..., Tensor] | None = None) -> Callab
         with _AutoDispatchBelowAutograd():
             return op(*args)
 
-    def shortcut(*args: Any) -> Tensor:
+    def shortcut(*args: Any) -> Any:
         if is_compiling():
             return op(*args)
         if recorded is not None and _wants_gradient(args):

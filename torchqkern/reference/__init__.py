@@ -4,7 +4,19 @@ These functions take weights in the canonical layout, so `pack` and `unpack` hav
 here. They are slow, and expand the whole weight.
 """
 
+from torchqkern.reference.attention import attention, hadamard, kv_read, paged_attention
 from torchqkern.reference.moe import moe_ffn, moe_matmul
 from torchqkern.reference.ops import dequantize, embedding, linear, quantize
 
-__all__ = ["dequantize", "embedding", "linear", "moe_ffn", "moe_matmul", "quantize"]
+__all__ = [
+    "attention",
+    "dequantize",
+    "embedding",
+    "hadamard",
+    "kv_read",
+    "linear",
+    "moe_ffn",
+    "moe_matmul",
+    "paged_attention",
+    "quantize",
+]

@@ -1,0 +1,228 @@
+"""KVCache: the keys and values of a batch of sequences that grow together."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from torchqkern._attention import check_head_dim, encoded, logit_options
+from torchqkern._kv_encoding import check_floats, encodings, integer, warn_of_lost_gradients
+from torchqkern._kv_tensor import view
+from torchqkern._ops import attention as kernels
+from torchqkern._tensor import outside_inference_mode
+
+
+def allocate(*shape: int, dtype: torch.dtype) -> Tensor:
+    """Memory that can be written in any grad mode."""
+    if is_compiling():
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    with outside_inference_mode():
+        return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+class KVCache:
+    """Holds keys and values in KV formats, and attends to them where they lie.
+
+    With a `window`, it drops the positions that no later query can see. `rotate` applies a
+    Hadamard rotation before quantizing: True, "keys" or "values". `capacity` reserves positions.
+    """
+
+    def __init__(
+        self,
+        batch: int,
+        kv_heads: int,
+        head_dim: int,
+        key_format: str | int = "q8_0",
+        value_format: str | int = "q8_0",
+        *,
+        value_dim: int | None = None,
+        window: int | None = None,
+        rotate: bool | str = False,
+        capacity: int = 0,
+    ) -> None:
+        self._encodings = encodings(head_dim, value_dim, key_format, value_format, rotate)
+        self._window = None if window is None else integer(window, "window", 1)
+        self._reserved = integer(capacity, "capacity", 0)
+        shape = integer(batch, "batch", 0), integer(kv_heads, "kv_heads", 1), self._reserved
+        self._buffers = [allocate(*shape, e.row_size, dtype=e.row_dtype) for e in self._encodings]
+        self._dtype = torch.float32  # that of the last append; the QuantTensors take it
+        # Positions: the buffers begin at _origin, and hold those from _start up to _length.
+        self._origin = self._start = self._length = 0
+
+    def __len__(self) -> int:
+        """The positions so far, with those that a window has dropped."""
+        return self._length
+
+    def __repr__(self) -> str:
+        batch, kv_heads = self._buffers[0].shape[:2]
+        return (
+            f"KVCache(batch={batch}, kv_heads={kv_heads}, head_dim={self._encodings[0].head_dim}, "
+            f"key_format={self.key_format!r}, value_format={self.value_format!r}, "
+            f"window={self._window}, length={self._length})"
+        )
+
+    @property
+    def key_format(self) -> str:
+        return self._encodings[0].format
+
+    @property
+    def value_format(self) -> str:
+        return self._encodings[1].format
+
+    @property
+    def window(self) -> int | None:
+        return self._window
+
+    @property
+    def start(self) -> int:
+        """The position of the first row of `keys` and `values`: 0 unless there is a window."""
+        return self._start
+
+    @property
+    def keys(self) -> Tensor:
+        """A view (batch, kv_heads, positions held, head_dim), good until the next `crop`."""
+        return self._view(0, self._start)
+
+    @property
+    def values(self) -> Tensor:
+        return self._view(1, self._start)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes allocated, with the room to grow."""
+        return sum(buffer.nbytes for buffer in self._buffers)
+
+    def append(self, key: Tensor, value: Tensor) -> None:
+        """Adds key (batch, kv_heads, L, head_dim) and value (batch, kv_heads, L, value_dim)."""
+        self._append(key, value, self._length)
+
+    def attend(
+        self,
+        query: Tensor,
+        *,
+        attn_mask: Tensor | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention of query (batch, heads, L, head_dim), the L newest positions.
+
+        `attn_mask` hides more, such as padding: it broadcasts to (batch, heads, L, positions held).
+        """
+        keys, values = self._encodings
+        check_floats(query, "query")
+        if query.dim() != 4:
+            raise ValueError(
+                f"query must have shape (batch, heads, L, head_dim), got {tuple(query.shape)}"
+            )
+        check_head_dim(query, keys)
+        window = self._window if window is None else integer(window, "window", 1, self._window)
+        first = self._length - query.shape[2]
+        if first < 0 or (window is not None and max(first - window + 1, 0) < self._start):
+            most = self._length - (self._start and self._start + (window or 1) - 1)
+            raise ValueError(
+                f"query must have at most {most} positions, got {query.shape[2]}: they stand for "
+                "the newest in the cache, so append their keys and values first"
+            )
+        return encoded(
+            kernels.attention,
+            query,
+            self._rows(0, self._start),
+            self._rows(1, self._start),
+            keys,
+            values,
+            attn_mask,
+            sinks,
+            *logit_options(keys.head_dim, scale, softcap),
+            "lower_right",
+            window or 0,
+        )
+
+    def crop(self, length: int) -> None:
+        """Keeps the first `length` positions or, if that is negative, removes the last -length."""
+        length = integer(length, "length", -self._length, self._length)
+        length += self._length if length < 0 else 0
+        if length == 0:
+            self._origin = self._start = 0
+        elif self._oldest_seen(length) < self._start:
+            raise ValueError(
+                f"length must be 0 or at least {self._start + (self._window or 1) - 1}, got "
+                f"{length}: the window has dropped the positions before {self._start}"
+            )
+        if length < self._length and not is_compiling():
+            # Rows will now be written again, which a pending backward pass must notice.
+            torch.autograd.graph.increment_version(self._buffers)
+        self._length = length
+
+    def reorder(self, indices: Tensor | Sequence[int]) -> None:
+        """Makes sequence i the old sequence indices[i]. The batch may grow or shrink."""
+        batch = len(self._buffers[0])
+        index = torch.as_tensor(indices, device="cpu")
+        if index.dim() != 1 or (index.numel() and index.dtype not in (torch.int32, torch.int64)):
+            raise TypeError(
+                f"indices must be a list or a 1-D tensor of integers, got {index.dtype} of shape "
+                f"{tuple(index.shape)}"
+            )
+        order = index.tolist()
+        for i in order:
+            if not 0 <= i < batch:
+                raise IndexError(f"indices must be from 0 to {batch - 1}, got {i}")
+        if order != list(range(batch)):
+            self._move(self._start, self._buffers[0].shape[2], order)
+
+    def _oldest_seen(self, position: int) -> int:
+        return 0 if self._window is None else max(position - self._window + 1, 0)
+
+    def _rows(self, which: int, start: int) -> Tensor:
+        return self._buffers[which].narrow(2, start - self._origin, self._length - start)
+
+    def _view(self, which: int, start: int) -> Tensor:
+        return view(self._rows(which, start), self._encodings[which], self._dtype)
+
+    def _move(self, start: int, capacity: int, order: list[int] | None = None) -> None:
+        """Copies the rows from `start` on to new buffers, so that views of the old stay good."""
+        buffers = []
+        for which in range(2):
+            rows = self._rows(which, start)
+            batch, heads, count, size = rows.shape
+            batch = batch if order is None else len(order)
+            buffers.append(allocate(batch, heads, capacity, size, dtype=rows.dtype))
+            target = buffers[-1].narrow(2, 0, count)
+            if order is None:
+                target.copy_(rows)
+            for new, old in enumerate(order or ()):
+                target[new] = rows[old]
+        self._buffers, self._origin, self._start = buffers, start, start
+
+    def _append(self, key: Tensor, value: Tensor, undo_to: int) -> None:
+        """Keeps what it takes to crop back to the length `undo_to`."""
+        check_floats(key, "key")
+        check_floats(value, "value")
+        keys, values = self._encodings
+        batch, heads, capacity, _ = self._buffers[0].shape
+        count = key.shape[2] if key.dim() == 4 else -1
+        shapes = (batch, heads, count, keys.head_dim), (batch, heads, count, values.head_dim)
+        if (key.shape, value.shape) != shapes:
+            raise ValueError(
+                f"key and value must have shapes ({batch}, {heads}, L, {keys.head_dim}) and "
+                f"({batch}, {heads}, L, {values.head_dim}), got {tuple(key.shape)} and "
+                f"{tuple(value.shape)}"
+            )
+        if key.requires_grad or value.requires_grad:
+            warn_of_lost_gradients()
+            key, value = key.detach(), value.detach()
+        if count == 0:
+            return
+        start = max(self._start, self._oldest_seen(undo_to))
+        kept = self._length - start
+        # Room for half as many again makes the copies O(1) a position.
+        wanted = max(kept + count + kept // 2, self._reserved)
+        is_full = self._length + count - self._origin > capacity
+        if is_full or (self._window is not None and capacity > 2 * wanted):
+            self._move(start, wanted)
+        at = self._length - self._origin
+        kernels.kv_write(self._buffers[0].narrow(2, at, count), keys.apply(key), keys.format)
+        kernels.kv_write(self._buffers[1].narrow(2, at, count), values.apply(value), values.format)
+        self._start, self._length, self._dtype = start, self._length + count, key.dtype

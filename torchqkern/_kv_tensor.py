@@ -1,0 +1,147 @@
+"""The QuantTensor that a cache gives for its keys or values: a view of its rows, as they lie."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from torchqkern._kv_encoding import Encoding, check_device
+from torchqkern._tensor import QuantTensor, check_dtype, outside_inference_mode
+
+aten = torch.ops.aten
+
+
+def _unsupported(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"the quantized keys or values of a cache do not support {what}: give them to "
+        "torchqkern.scaled_dot_product_attention, or call dequantize(). With transformers, load "
+        'the model with attn_implementation="torchqkern"'
+    )
+
+
+def _refusal(what: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any) -> NoReturn:
+        raise _unsupported(what)
+
+    return refuse
+
+
+class KVTensor(QuantTensor):
+    """Shape (..., positions, head_dim). A weight is repacked; these rows are plain GGML blocks."""
+
+    _rows: Tensor
+    _encoding: Encoding
+
+    @staticmethod
+    def __new__(
+        cls: type[KVTensor],
+        rows: Tensor,
+        format: str,
+        head_dim: int,
+        padding: int,
+        rotation: int,
+        dtype: torch.dtype,
+    ) -> KVTensor:
+        shape = (*rows.shape[:-1], head_dim)
+        with outside_inference_mode():
+            self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=rows.device)
+        torch._C._set_throw_on_mutable_data_ptr(self)
+        self._rows, self._encoding = rows, Encoding(format, head_dim, padding, rotation)
+        return self
+
+    _packed = _scales = _description = property(_refusal("being a weight"))  # type: ignore[assignment]
+    data = property(Tensor.detach, _refusal("being written"))  # type: ignore[assignment]
+    __reduce_ex__ = storage = _refusal("being saved")
+
+    @property
+    def format(self) -> str:
+        return self._encoding.format
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self._rows.nbytes
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The values, with the cache's padding and rotation undone."""
+        dtype = self.dtype if dtype is None else dtype
+        if dtype != torch.float64:
+            check_dtype(dtype, "dtype")
+        return self._encoding.decode(self._rows, dtype)
+
+    def to_ggml(self) -> Tensor:
+        if self._encoding.padding or self._encoding.rotation:
+            raise ValueError("to_ggml needs a cache that neither pads nor rotates its rows")
+        return self._rows.clone(memory_format=torch.contiguous_format)
+
+    def is_shared(self) -> bool:
+        return self._rows.is_shared()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> KVTensor:
+        return memo.setdefault(id(self), _copy(self))
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["_rows"], (*self._encoding, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: tuple[Any, ...], size: Any, stride: Any
+    ) -> KVTensor:
+        return KVTensor(inner["_rows"], *context)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _HANDLERS and isinstance(args[0], KVTensor):
+            return _HANDLERS[func](*args, **kwargs)
+        if func is aten.copy_.default and not isinstance(args[0], KVTensor):
+            return args[0].copy_(args[1].dequantize(torch.float32))
+        result = func.decompose(*args, **kwargs)
+        if result is NotImplemented:
+            raise _unsupported(str(func))
+        return result
+
+
+def _alias(x: KVTensor) -> KVTensor:
+    return KVTensor(x._rows, *x._encoding, x.dtype)
+
+
+def _copy(
+    x: KVTensor, dtype: torch.dtype | None = None, device: Any = None, **options: Any
+) -> KVTensor:
+    if options.get("pin_memory") or options.get("layout") not in (None, torch.strided):
+        raise _unsupported("pinned memory or a sparse layout")
+    dtype, device = dtype or x.dtype, torch.device(device or x.device)
+    check_dtype(dtype, "the dtype of a QuantTensor")
+    check_device(device, "keys and values")
+    return KVTensor(x._rows.to(device, copy=True), *x._encoding, dtype)
+
+
+def _whole_rows(op: Callable[..., Tensor]) -> Callable[..., KVTensor]:
+    def index(x: KVTensor, dim: int = 0, *rest: Any) -> KVTensor:
+        if dim in (-1, x.dim() - 1):
+            raise _unsupported("indexing within a row")
+        return KVTensor(op(x._rows, dim, *rest), *x._encoding, x.dtype)
+
+    return index
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    aten._to_copy.default: _copy,
+    aten.alias.default: _alias,
+    aten.clone.default: _copy,
+    aten.dequantize.self: KVTensor.dequantize,
+    aten.detach.default: _alias,
+    aten.index_select.default: _whole_rows(aten.index_select.default),
+    aten.select.int: _whole_rows(aten.select.int),
+    aten.slice.Tensor: _whole_rows(aten.slice.Tensor),
+}
+
+
+def view(rows: Tensor, encoding: Encoding, dtype: torch.dtype) -> Tensor:
+    """Stored rows as keys or values: floats as they are, and blocks as a QuantTensor of `dtype`."""
+    return KVTensor(rows, *encoding, dtype) if rows.dtype == torch.uint8 else rows
