@@ -1,6 +1,13 @@
-"""torchqkern inside transformers."""
+"""torchqkern inside transformers. Importing this registers attn_implementation="torchqkern"."""
 
+from importlib.util import find_spec
+
+if find_spec("transformers") is None:
+    raise ImportError("torchqkern.hf needs transformers: run `pip install 'torchqkern[hf]'`")
+
+from torchqkern.hf import _attention  # noqa: F401  (registers its functions)
+from torchqkern.hf._cache import QuantCache
 from torchqkern.hf._load import load_gguf, load_gguf_tokenizer
 from torchqkern.hf._quantizer.quantizer import TorchqkernConfig, mark_quantized_
 
-__all__ = ["TorchqkernConfig", "load_gguf", "load_gguf_tokenizer", "mark_quantized_"]
+__all__ = ["QuantCache", "TorchqkernConfig", "load_gguf", "load_gguf_tokenizer", "mark_quantized_"]
