@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchqkern import _cuda, _native, reference
-from torchqkern._formats import FPX, GGML, lookup
+from torchqkern._formats import FPX, GGML, KV, KV_DTYPES, lookup
 from torchqkern._functional import linear
 from torchqkern._moe import moe_ffn, moe_matmul
 from torchqkern._ops.layout import FLOAT_DTYPES
@@ -22,9 +23,12 @@ from torchqkern.reference.moe import ACTIVATIONS
 _OUT_FEATURES = 275
 _TOKENS = (1, 3, 9, 70)
 _EXPERTS = 3
+_KEYS = 601
 
 # moe_ffn is three products, and the input of the last is far from Gaussian.
 FFN_SLACK = 3
+# A BF16 query lets attention round the operands of its two products to BF16.
+BF16_ATTENTION_SLACK = 2.5
 
 # A case: what was run, its relative error, and the largest error allowed.
 Cases = Iterator[tuple[str, float, float]]
@@ -74,6 +78,10 @@ def _mismatch(actual: Tensor, expected: Tensor) -> float:
     if actual.shape != expected.shape:
         return math.inf
     return float((actual.cpu() != expected).double().mean())
+
+
+def _randn(*shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 class _Sample:
@@ -187,6 +195,66 @@ def _moe_ffn(format: str, device: torch.device) -> Cases:
         )
 
 
+def _write(rows: Tensor, format: str) -> Tensor:
+    """Rows as a cache stores them, without the ops that write one."""
+    return rows.to(KV_DTYPES[format]) if format in KV_DTYPES else ops.quantize(rows, format)[0]
+
+
+def _kv_rows(format: str, device: torch.device) -> Cases:
+    rows = _randn(2, 3, 5, 96)
+    expected = _write(rows, format)
+    cache = torch.zeros_like(expected)
+    ops.kv_write(cache, rows, format)
+    yield "kv_write", _mismatch(cache, expected), 0
+    pool, slots = torch.zeros_like(expected), torch.arange(10).flip(0)
+    ops.kv_write_slots(pool, rows.transpose(1, 2).flatten(0, 1)[slots], slots, format)
+    yield "kv_write_slots", _mismatch(pool, expected), 0
+    read = ops.kv_read(expected, format, torch.float32)
+    yield "kv_read", _mismatch(read, reference.kv_read(expected, format)), 0
+
+
+def _hadamard(format: str, device: torch.device) -> Cases:
+    x = _randn(7, 256).to(KV_DTYPES[format])
+    for block in (2, 32, 256):
+        error = relative_error(ops.hadamard(x, block), reference.hadamard(x.double(), block))
+        yield f"blocks of {block}", error, error_bound(x.dtype, "float")
+
+
+def _kv(format: str, *shape: int) -> tuple[Tensor, Tensor, str, str]:
+    """Keys in `format`, and values in the next one."""
+    other = KV[(KV.index(format) + 1) % len(KV)]
+    key, value = _randn(*shape, 96 + 64).split([96, 64], -1)
+    return _write(key, format), _write(value, other), format, other
+
+
+def _attends(name: str, case: str, query: Tensor, *rest: Any) -> Cases:
+    expected, _ = getattr(reference, name)(query.double(), *rest)
+    error = relative_error(getattr(ops, name)(query, *rest)[0], expected)
+    slack = BF16_ATTENTION_SLACK if query.dtype == torch.bfloat16 else 1
+    yield f"{query.dtype}, {case}", error, slack * error_bound(query.dtype, "float")
+
+
+def _attention(format: str, device: torch.device) -> Cases:
+    cache = _kv(format, 1, 2, _KEYS)
+    for dtype, queries in product(FLOAT_DTYPES, (1, max(_TOKENS))):
+        query = _randn(1, 4, queries, 96, seed=1).to(dtype)
+        mask = _randn(queries, _KEYS) > -1
+        plain, capped = (
+            (None, None, 0.1, 0, "none", 0),
+            (mask, _randn(4), 0.1, 2, "lower_right", 500),
+        )
+        yield from _attends("attention", f"{queries} queries", query, *cache, *plain)
+        yield from _attends("attention", f"{queries} queries, every option", query, *cache, *capped)
+
+
+def _paged_attention(format: str, device: torch.device) -> Cases:
+    pools, table = _kv(format, 12, 2, 16), torch.arange(12).view(4, 3).T
+    sequences = table, torch.tensor([0, 1, 41, 44]), torch.tensor([64, 47, 3])
+    for dtype in FLOAT_DTYPES:
+        query, options = _randn(44, 4, 96, seed=1).to(dtype), (_randn(4), 0.1, 2, 50)
+        yield from _attends("paged_attention", "3 sequences", query, *pools, *sequences, *options)
+
+
 Check = Callable[[str, torch.device], Cases]
 _EVERY_DEVICE: dict[str, Check] = {
     "pack, unpack": _pack,
@@ -201,11 +269,23 @@ _CPU_ONLY: dict[str, Check] = {
 }
 
 
+def _checks(device: torch.device) -> list[tuple[str, Check, tuple[str, ...]]]:
+    """Each check of the device, with its name and its formats."""
+    if device.type != "cpu":
+        return [(name, check, FPX) for name, check in _EVERY_DEVICE.items()]
+    return [
+        *((name, check, GGML + FPX) for name, check in (_EVERY_DEVICE | _CPU_ONLY).items()),
+        ("kv rows", _kv_rows, KV),
+        ("hadamard", _hadamard, tuple(KV_DTYPES)),
+        ("attention", _attention, KV),
+        ("paged_attention", _paged_attention, KV),
+    ]
+
+
 def _run_checks(backend: str, device: torch.device) -> Iterator[Result]:
-    on_cpu = device.type == "cpu"
-    for name, check in (_EVERY_DEVICE | _CPU_ONLY if on_cpu else _EVERY_DEVICE).items():
+    for name, check, formats in _checks(device):
         result = Result(backend, name)
-        for format in GGML + FPX if on_cpu else FPX:
+        for format in formats:
             try:
                 for case, error, bound in check(format, device):
                     result.cases += 1
