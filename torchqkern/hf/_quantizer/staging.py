@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,13 +21,13 @@ def _config_last(folder: Path) -> list[str]:
     return sorted(os.listdir(folder), key=lambda name: (name == "config.json", name))
 
 
-def _swap(new: Path, folder: Path, old: Path) -> None:
+def _swap(new: Path, folder: Path, old: Path, stale: Collection[str]) -> None:
     """Moves what `new` supersedes from `folder` to `old`, and then `new`'s files into `folder`.
 
     config.json leaves first and arrives last, so that a mixture of the two never loads.
     """
     names = _config_last(new)
-    families = set(map(_family, names))
+    families = set(map(_family, [*names, *stale]))
     superseded = [name for name in reversed(_config_last(folder)) if _family(name) in families]
     moves = [(folder / name, old / name) for name in superseded]
     moves += [(new / name, folder / name) for name in names]
@@ -45,8 +45,11 @@ def _swap(new: Path, folder: Path, old: Path) -> None:
 
 
 @contextmanager
-def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
-    """Gives an empty folder, whose files move into `folder` if the block ends without an error."""
+def staged(folder: str | os.PathLike[str], stale: Collection[str] = ()) -> Iterator[Path]:
+    """Gives an empty folder, whose files move into `folder` if the block ends without an error.
+
+    The files named in `stale` then leave `folder`, even if nothing takes their place.
+    """
     folder = Path(folder)
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"a model is saved in a folder, and {folder} is a file")
@@ -61,7 +64,7 @@ def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
         for path in filter(Path.is_file, new.rglob("*")):
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
-        _swap(new, folder, old)
+        _swap(new, folder, old, stale)
     finally:
         shutil.rmtree(new, ignore_errors=True)
         # Only if empty: should undoing the moves fail too, `old` has the previous files.

@@ -1,0 +1,72 @@
+"""The command line: `python -m torchqkern` and `torchqkern`.
+
+A command is a module with `add_arguments` and `run`. It imports transformers only once it runs.
+"""
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from torchqkern.cli import bench, check, compare, generate, info, perplexity, quantize
+from torchqkern.cli._console import note, reason
+
+_COMMANDS: dict[str, Any] = {
+    "info": info,
+    "check": check,
+    "quantize": quantize,
+    "generate": generate,
+    "perplexity": perplexity,
+    "bench": bench,
+    "bench compare": compare,
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, without the usage."""
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="torchqkern", description="llama.cpp-class quantized inference inside PyTorch"
+    )
+    commands = parser.add_subparsers(metavar="command", required=True)
+    for name, module in _COMMANDS.items():
+        summary = module.__doc__.splitlines()[0]
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.add_argument(
+            "-v", "--verbose", action="store_true", help="show tracebacks and transformers' log"
+        )
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if " ".join(words[:2]) in _COMMANDS:  # a command of two words
+        words[:2] = [" ".join(words[:2])]
+    args = _parser().parse_args(words)
+    try:
+        with warnings.catch_warnings():
+            if not args.verbose:
+                warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            status = args.run(args)
+            sys.stdout.flush()
+            return status
+    except KeyboardInterrupt:
+        note("interrupted")
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as after `| head`; Python would flush, and fail, again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except Exception as error:  # a bad file can make transformers and its helpers raise anything
+        if args.verbose:
+            raise
+        note(f"error: {reason(error)}")
+        return 1

@@ -1,0 +1,103 @@
+"""Runs a model over one sequence of tokens, in batches, with a KV cache."""
+
+import warnings
+from bisect import bisect_right
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchqkern.cli._options import DTYPE_NAMES
+
+
+def speed_up(model: Any) -> None:
+    """Gives the model our attention, if it can take it."""
+    from torchqkern.hf._attention import NAME
+
+    if model.is_backend_compatible():
+        model.set_attn_implementation(NAME)
+
+
+def trained_context(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def check_context(model: Any, tokens: int, what: str) -> None:
+    """RoPE has an angle for any position; a table of positions ends."""
+    trained = trained_context(model)
+    if trained is not None and tokens > trained:
+        message = f"{what} is {tokens:,} tokens, and the model was trained for {trained:,}"
+        if not getattr(model.config.get_text_config(), "rope_parameters", None):
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=1)
+
+
+class Engine:
+    """A cache type of None is the model's dtype. Call its methods under inference_mode."""
+
+    def __init__(self, model: Any, type_k: str | None, type_v: str | None, ubatch: int) -> None:
+        from torchqkern.hf._attention import NAME
+
+        self.model, self.ubatch = model, ubatch
+        self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
+        own = DTYPE_NAMES[model.dtype]
+        self.type_k, self.type_v = type_k or own, type_v or own
+        self.has_our_cache = model.config._attn_implementation == NAME
+        if not self.has_our_cache and (self.type_k, self.type_v) != (own, own):
+            raise self._lacks_cache("--cache-type-k or --cache-type-v")
+        self.clear()
+
+    def _lacks_cache(self, option: str) -> ValueError:
+        return ValueError(
+            f"a {self.model.config.model_type} model keeps its own attention and cache, so it "
+            f"cannot take {option}"
+        )
+
+    def _capacity(self, layer: Any, tokens: int) -> int:
+        """A sliding layer needs room for its window, a batch, and KVCache's margin of a half."""
+        window = layer.sliding_window
+        return tokens if window is None else min(tokens, window + window // 2 + self.ubatch)
+
+    def _layers(self) -> list[Any]:
+        from torchqkern.hf._cache import QuantLayer
+
+        layers = self.cache.layers if self.has_our_cache else []
+        return [layer for layer in layers if isinstance(layer, QuantLayer)]
+
+    def clear(self, reserve: int = 0) -> None:
+        """Starts a new sequence, whose cache does not grow during its first `reserve` tokens."""
+        from torchqkern.hf import QuantCache
+
+        self.cache: Any = None
+        if self.has_our_cache:
+            self.cache = QuantCache(self.model.config, self.type_k, self.type_v)
+        for layer in self._layers():
+            layer._options["capacity"] = self._capacity(layer, reserve)
+
+    def tokens_within(self, nbytes: int, option: str) -> int:
+        """The longest sequence for which `clear` reserves at most `nbytes`."""
+        if not self.has_our_cache:
+            raise self._lacks_cache(option)
+        self.clear(reserve=1)
+        self.forward(torch.zeros(1, dtype=torch.int64))  # a layer learns its heads from its input
+        rows = [(layer, layer.cache.nbytes) for layer in self._layers() if layer.cache is not None]
+
+        def reserved(tokens: int) -> int:
+            return sum(row * self._capacity(layer, tokens) for layer, row in rows)
+
+        return bisect_right(range(1, 2**31), nbytes, key=reserved)
+
+    def forward(self, ids: Tensor, keep: int = 1) -> Tensor:
+        """Appends ids (tokens,), and gives the logits (keep, vocabulary) of the last of them."""
+        output = self.model(ids[None], cache=self.cache, use_cache=True, logits_to_keep=keep)
+        self.cache = output.cache
+        return output.logits[0, -keep:]
+
+    def batches(self, ids: Tensor) -> tuple[Tensor, ...]:
+        return ids.split(self.ubatch) if len(ids) else ()
+
+    def check_ids(self, ids: list[int]) -> None:
+        if max(ids) >= self.vocabulary:
+            raise ValueError(
+                f"the tokenizer gave token {max(ids):,}, and the model has {self.vocabulary:,}"
+            )

@@ -1,0 +1,184 @@
+"""Finds and loads the model and the tokenizer that a command names."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchqkern._convert import quantize_
+from torchqkern._tensor import QuantTensor
+from torchqkern.cli._console import reason
+from torchqkern.cli._options import AS_STORED
+
+
+@dataclass(frozen=True)
+class Source:
+    """A GGUF file, here or in a hub repository; or a transformers folder or hub name."""
+
+    path: str
+    filename: str | None = None
+
+    def __str__(self) -> str:
+        return self.path if self.filename is None else f"{self.path}/{self.filename}"
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.filename is not None or Path(self.path).is_file()
+
+
+def find(name: str) -> Source:
+    """What cannot be a hub name is never looked for on the hub."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        if (
+            name.lower().endswith(".gguf")
+            or name.startswith((".", "/", "~"))
+            or name.count("/") > 1
+        ):
+            raise FileNotFoundError(f"{name} does not exist")
+        return Source(name)
+    if path.is_dir() and not any(path.glob("*config.json")):
+        files = sorted(path.glob("*.gguf"))
+        advice = f"; name a GGUF file in it, such as {files[0]}" if files else ""
+        raise FileNotFoundError(f"{name} is a folder without a model's config.json{advice}")
+    if not path.is_dir() and not path.is_file():
+        raise ValueError(f"{name} must be a GGUF file or a folder, and is a pipe or a device")
+    return Source(str(path))
+
+
+def sources(models: list[str], repository: str | None, files: list[str]) -> list[Source]:
+    """From --model, --hf-repo and --hf-file."""
+    if repository is None and files:
+        raise ValueError("--hf-file needs --hf-repo, the repository that has the file")
+    if repository is not None and not files:
+        raise ValueError(
+            "--hf-repo needs --hf-file, the name of a GGUF file in it; give a transformers "
+            "repository as --model"
+        )
+    if not models and not files:
+        raise ValueError("name a model with --model, or with --hf-repo and --hf-file")
+    return [*map(find, models), *(Source(str(repository), file) for file in files)]
+
+
+def source_of(args: Any) -> Source:
+    if args.model and args.hf_repo:
+        raise ValueError("give --model or --hf-repo, not both")
+    files = [args.hf_file] if args.hf_file else []
+    return sources([args.model] if args.model else [], args.hf_repo, files)[0]
+
+
+@contextmanager
+def transformers_ready(verbose: bool, threads: int | None = None) -> Iterator[None]:
+    """Imports transformers, and keeps its log and its progress bars out of pipes and errors."""
+    if find_spec("transformers") is None:
+        raise ImportError("this command needs transformers: run `pip install 'torchqkern[hf]'`")
+    from huggingface_hub import logging as hub_logging
+    from transformers import logging
+
+    import torchqkern.hf  # noqa: F401  (registers the quantizer and the attention)
+
+    def bar(factory: Any, args: Any, options: dict[str, Any]) -> Any:
+        return factory(*args, **options | {"leave": False, "disable": not sys.stderr.isatty()})
+
+    levels = {log: log.get_verbosity() for log in (logging, hub_logging)}
+    hook, threads_before = logging.set_tqdm_hook(bar), torch.get_num_threads()
+    torch.set_num_threads(threads or threads_before)
+    for log, level in levels.items():
+        log.set_verbosity(level if verbose else logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for log, level in levels.items():
+            log.set_verbosity(level)
+        logging.set_tqdm_hook(hook)
+        torch.set_num_threads(threads_before)
+
+
+@contextmanager
+def _loading(what: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers, safetensors and the hub share no narrower class
+        raise ValueError(f"cannot load {what}: {reason(error)}") from error
+
+
+def load_config(source: Source) -> Any:
+    from transformers import AutoConfig
+
+    with _loading(source):
+        return AutoConfig.from_pretrained(source.path, trust_remote_code=False)
+
+
+def load_pretrained(source: Source, dtype: torch.dtype | str, quantization: Any = None) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    options = {} if quantization is None else {"quantization_config": quantization}
+    if options and getattr(load_config(source), "quantization_config", None):
+        raise ValueError(f"{source} is quantized already; start from the float model")
+    with _loading(source):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            source.path,
+            dtype=dtype,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are reported here, and not in the log
+            **options,
+        )
+        model, report = loaded
+        # transformers fills such weights at random.
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(f"it lacks {len(missing)} of the model's weights, as {missing[0]}")
+        if mismatched := sorted(report["mismatched_keys"]):
+            name, found, expected = mismatched[0]
+            raise ValueError(f"{name} is {tuple(found)}, and its config says {tuple(expected)}")
+    if quantization is not None:
+        _check_quantized(model, source, quantization.format)
+    if unused := sorted(report["unexpected_keys"]):
+        warnings.warn(f"{len(unused)} weights of {source} are unused, as {unused[0]}", stacklevel=1)
+    return model
+
+
+def load_model(source: Source, dtype: torch.dtype, format: str = AS_STORED) -> Any:
+    from torchqkern.hf import TorchqkernConfig, load_gguf
+
+    if source.is_gguf:
+        model = load_gguf(source.path, dtype, filename=source.filename)
+        if format != AS_STORED:
+            if _is_quantized(model):
+                raise ValueError(f"--format is for a float model; {source} is quantized already")
+            quantize_(model, format)
+            _check_quantized(model, source, format)
+    else:
+        quantization = None if format == AS_STORED else TorchqkernConfig(format)
+        model = load_pretrained(source, dtype, quantization)
+    return model
+
+
+def _is_quantized(model: torch.nn.Module) -> bool:
+    return any(isinstance(parameter, QuantTensor) for parameter in model.parameters())
+
+
+def _check_quantized(model: torch.nn.Module, source: Source, format: str) -> None:
+    if not _is_quantized(model):
+        raise ValueError(f"{source} has no Linear layer or expert that {format} can hold")
+
+
+def load_tokenizer(source: Source) -> Any:
+    from transformers import AutoTokenizer
+
+    from torchqkern.hf import load_gguf_tokenizer
+
+    if source.is_gguf:
+        return load_gguf_tokenizer(source.path, filename=source.filename)
+    load_config(source)  # whose errors say more of a wrong name than the tokenizer's
+    with _loading(f"the tokenizer of {source}"):
+        tokenizer = AutoTokenizer.from_pretrained(source.path, trust_remote_code=False)
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise ValueError("it has no vocabulary")  # transformers makes one up, without files
+    return tokenizer

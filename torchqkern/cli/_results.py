@@ -1,0 +1,32 @@
+"""The rows of a `bench` report. Their keys are llama-bench's, wherever it has them."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+Row = Mapping[str, Any]
+
+# What a test may vary, and the title of its column.
+SETTINGS = {
+    "model_filename": "model",
+    "format": "format",
+    "dtype": "dtype",
+    "type_k": "type_k",
+    "type_v": "type_v",
+    "n_ubatch": "n_ubatch",
+    "n_threads": "threads",
+}
+
+
+def setting(row: Row, key: str) -> str:
+    value = str(row.get(key, ""))
+    return PurePath(value).name or value if key == "model_filename" else value
+
+
+def test_name(row: Row) -> str:
+    parts = [f"{name}{row[key]}" for name, key in (("pp", "n_prompt"), ("tg", "n_gen")) if row[key]]
+    return "+".join(parts) + (f" @ d{row['n_depth']}" if row.get("n_depth") else "")
+
+
+def speed(row: Row) -> str:
+    return f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}"

@@ -1,0 +1,188 @@
+"""Time prompts and decoding, as llama-bench does."""
+
+import argparse
+import copy
+import gc
+import json
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from datetime import datetime, timezone
+from itertools import product
+from typing import Any
+
+import torch
+
+from torchqkern import _native
+from torchqkern._convert import parameter_bytes
+from torchqkern._info import __version__
+from torchqkern._tensor import QuantTensor
+from torchqkern.cli import _models, _options, _results
+from torchqkern.cli._console import markdown, mebibytes, progress
+from torchqkern.cli._engine import Engine, check_context, speed_up
+from torchqkern.cli._options import add_list, integer
+
+
+@dataclass(frozen=True)
+class Test:
+    n_prompt: int
+    n_gen: int
+    n_depth: int
+
+    @property
+    def context(self) -> int:
+        return self.n_depth + self.n_prompt + self.n_gen
+
+
+def _pair(text: str) -> tuple[int, int]:
+    if text.count(",") != 1:
+        raise argparse.ArgumentTypeError(f"must be two counts, such as 512,128; got {text!r}")
+    prompt, generated = map(integer(0), text.split(","))
+    return prompt, generated
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Options for the model, -p, -n and -d take lists such as 1,2,4 and ranges such as 1-8 or "
+        "64-512*2. Every combination is timed."
+    )
+    _options.add_model_options(parser, lists=True)
+    for flags, text in {
+        ("-p", "--n-prompt"): "tokens in a prompt test, or 0 for none (default: 512)",
+        ("-n", "--n-gen"): "tokens in a decoding test, or 0 for none (default: 128)",
+        ("-d", "--n-depth"): "tokens in the cache before a test (default: 0)",
+    }.items():
+        add_list(parser, *flags, type=integer(0), metavar="N", help=text)
+    parser.add_argument(
+        "-pg",
+        type=_pair,
+        action="append",
+        metavar="PP,TG",
+        help="time a prompt and decoding as one",
+    )
+    parser.add_argument(
+        "-r", "--repetitions", type=integer(1), default=5, metavar="N", help="(default: 5)"
+    )
+    parser.add_argument("--no-warmup", dest="warmup", action="store_false", help="start cold")
+    parser.add_argument(
+        "-o", "--output", choices=("md", "json"), default="md", help="(default: md)"
+    )
+
+
+def _tests(args: argparse.Namespace) -> list[Test]:
+    sizes = [(n, 0) for n in args.n_prompt or [512]] + [(0, n) for n in args.n_gen or [128]]
+    sizes = [size for size in sizes + (args.pg or []) if any(size)]
+    if not sizes:
+        raise ValueError("there is nothing to time: -p and -n are both 0")
+    return [Test(pp, tg, depth) for depth in args.n_depth or [0] for pp, tg in sizes]
+
+
+def _seconds(engine: Engine, n_prompt: int, n_gen: int) -> float:
+    """Random tokens, the logits of each pass's last position, and no sampling."""
+    passes = list(engine.batches(torch.randint(engine.vocabulary, (n_prompt,))))
+    passes += torch.randint(engine.vocabulary, (n_gen, 1)).unbind()
+    start = time.perf_counter()
+    for ids in passes:
+        engine.forward(ids)
+    return time.perf_counter() - start
+
+
+@torch.inference_mode()
+def _samples(engine: Engine, test: Test, args: argparse.Namespace, bar: Any) -> list[float]:
+    """Tokens a second, in each repetition."""
+    torch.manual_seed(0)
+    if args.warmup:
+        engine.clear(test.context)
+        _seconds(engine, test.n_prompt, min(test.n_gen, 1))
+    engine.clear(test.context)
+    _seconds(engine, test.n_depth, 0)
+    filled, samples = engine.cache, []
+    for _ in range(args.repetitions):
+        engine.cache = copy.deepcopy(filled)
+        samples.append((test.n_prompt + test.n_gen) / _seconds(engine, test.n_prompt, test.n_gen))
+        bar.update()
+    return samples
+
+
+def _formats(model: Any) -> str:
+    """The quantized formats, from the one that holds most weights down; or else the dtype."""
+    weights: Counter[str] = Counter()
+    for parameter in model.parameters():
+        if isinstance(parameter, QuantTensor):
+            weights[parameter.format] += parameter.numel()
+    return "+".join(name for name, _ in weights.most_common()) or _options.DTYPE_NAMES[model.dtype]
+
+
+def _rows(args: argparse.Namespace, sources: list[_models.Source]) -> Iterator[dict[str, Any]]:
+    loads = list(product(sources, args.format or [_options.AS_STORED], args.dtype or ["bf16"]))
+    ways = product(
+        args.cache_type_k or [None],
+        args.cache_type_v or [None],
+        args.ubatch_size or [_options.UBATCH],
+        args.threads or [torch.get_num_threads()],
+    )
+    tests = _tests(args)
+    runs = list(product(ways, tests))
+    with progress("bench", len(loads) * len(runs) * args.repetitions, "run") as bar:
+        for source, format, dtype in loads:
+            model = _models.load_model(source, _options.DTYPES[dtype], format)
+            check_context(model, max(test.context for test in tests), "the longest test")
+            speed_up(model)
+            about = {
+                "build": f"torchqkern {__version__}, torch {torch.__version__}",
+                "cpu_info": _native.cpu_name(),
+                "isa": _native.cpu_isa(),
+                "model_filename": str(source),
+                "model_size": parameter_bytes(model),
+                "model_n_params": sum(p.numel() for p in model.parameters()),
+                "format": _formats(model) if format == _options.AS_STORED else format,
+                "dtype": dtype,
+            }
+            for (type_k, type_v, ubatch, threads), test in runs:
+                torch.set_num_threads(threads)
+                engine = Engine(model, type_k, type_v, ubatch)
+                samples = _samples(engine, test, args, bar)
+                yield about | {
+                    "type_k": engine.type_k,
+                    "type_v": engine.type_v,
+                    "n_ubatch": ubatch,
+                    "n_threads": threads,
+                    **asdict(test),
+                    "test_time": datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
+                    "avg_ts": statistics.mean(samples),
+                    "stddev_ts": statistics.stdev(samples) if len(samples) > 1 else 0.0,
+                    "samples_ts": samples,
+                }
+            del model, engine  # before the next is loaded
+            gc.collect()
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    """Settings that all rows share, other than the model's and the threads, go below it."""
+    always = ("model_filename", "format", "n_threads")
+    values = {key: {str(row[key]) for row in rows} for key in _results.SETTINGS}
+    shown = [key for key in values if key in always or len(values[key]) > 1]
+    lines = [
+        {_results.SETTINGS[key]: _results.setting(row, key) for key in shown}
+        | {"size": mebibytes(row["model_size"]), "params": f"{row['model_n_params'] / 1e6:,.2f} M"}
+        | {"test": _results.test_name(row), "t/s": _results.speed(row)}
+        for row in rows
+    ]
+    first = rows[0]
+    shared = ", ".join(f"{key} {first[key]}" for key in values if key not in shown)
+    return f"{markdown(lines)}\n\n{first['build']}; {first['cpu_info']}, {first['isa']}; {shared}"
+
+
+def run(args: argparse.Namespace) -> int:
+    sources = _models.sources(args.model or [], args.hf_repo, args.hf_file or [])
+    rows = []
+    with _models.transformers_ready(args.verbose):
+        try:
+            for row in _rows(args, sources):
+                rows.append(row)
+        finally:  # an error or Ctrl-C loses nothing that was measured
+            if rows:
+                print(json.dumps(rows, indent=2) if args.output == "json" else _table(rows))
+    return 0

@@ -1,0 +1,178 @@
+"""Answer or continue a prompt, and stream the text."""
+
+import argparse
+import sys
+import time
+from typing import Any
+
+import torch
+
+from torchqkern.cli import _models, _options, _sampling
+from torchqkern.cli._console import mebibytes, note, progress, reason
+from torchqkern.cli._engine import Engine, check_context, speed_up, trained_context
+from torchqkern.cli._options import integer
+from torchqkern.cli._text import read_text
+
+# A limit on the sequence, in tokens, and the words for what sets it.
+Limit = tuple[int, str]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("-p", "--prompt")
+    prompt.add_argument("-f", "--file", help="a file with the prompt, or - for standard input")
+    system = parser.add_mutually_exclusive_group()
+    system.add_argument("-sys", "--system-prompt", metavar="PROMPT")
+    system.add_argument("-sysf", "--system-prompt-file", metavar="FILE")
+    template = parser.add_mutually_exclusive_group()
+    template.add_argument(
+        "-no-cnv",
+        "--no-conversation",
+        action="store_true",
+        help="continue the prompt as it is, without the model's chat template",
+    )
+    template.add_argument(
+        "--chat-template-file", metavar="FILE", help="a Jinja template to use for the model's"
+    )
+    parser.add_argument(
+        "-n",
+        "--n-predict",
+        "--predict",
+        type=integer(-1),
+        default=-1,
+        metavar="N",
+        help="the most tokens to generate (default: -1, until an end token or a full context)",
+    )
+    parser.add_argument(
+        "-c",
+        "--ctx-size",
+        type=integer(0),
+        default=0,
+        metavar="N",
+        help="the most tokens of prompt and answer (default: 0, the model's context)",
+    )
+    parser.add_argument(
+        "--kv-memory",
+        type=_options.size,
+        metavar="SIZE",
+        help="the most memory for the KV cache, such as 256M; the context shrinks to fit",
+    )
+    _options.add_model_options(parser)
+    _sampling.add_arguments(parser)
+
+
+def _text(given: str | None, path: str | None, option: str) -> str | None:
+    if given is not None and any("\ud800" <= letter <= "\udfff" for letter in given):
+        raise ValueError(f"{option} is not {sys.getfilesystemencoding().upper()} text")
+    return given if path is None else read_text(path)
+
+
+def _encode(
+    tokenizer: Any, prompt: str, system: str | None, template: str | None, is_chat: bool
+) -> list[int]:
+    if not is_chat or not (template or tokenizer.chat_template):
+        if system is not None:
+            cause = "this model has none" if is_chat else "--no-conversation turns it off"
+            raise ValueError(f"a system prompt needs a chat template, and {cause}")
+        return tokenizer.encode(prompt)
+    messages = [{"role": "system", "content": system}] * (system is not None)
+    messages.append({"role": "user", "content": prompt})
+    try:
+        return tokenizer.apply_chat_template(
+            messages, chat_template=template, add_generation_prompt=True, return_dict=False
+        )
+    except Exception as error:  # a template is a program
+        raise ValueError(f"the chat template failed: {reason(error)}") from error
+
+
+def _ends(model: Any, tokenizer: Any) -> list[int]:
+    ids = model.generation_config.eos_token_id
+    ids = [*ids] if isinstance(ids, list) else [ids]
+    return [token for token in [*ids, tokenizer.eos_token_id] if token is not None]
+
+
+def _limit(engine: Engine, args: argparse.Namespace) -> Limit:
+    check_context(engine.model, args.ctx_size, "--ctx-size")
+    limits = [(args.ctx_size, "--ctx-size")]
+    if not args.ctx_size:
+        limits = [(trained_context(engine.model) or sys.maxsize, "the model's context")]
+    if args.kv_memory is not None:
+        limits.append((engine.tokens_within(args.kv_memory, "--kv-memory"), "--kv-memory"))
+    return min(limits)
+
+
+def _rate(name: str, tokens: int, seconds: float) -> str:
+    speed = f", {tokens / seconds:,.1f} tokens/s" if tokens else ""
+    return f"{name}: {tokens:,} token{'s' * (tokens != 1)}{speed}"
+
+
+@torch.inference_mode()
+def _stream(engine: Engine, tokenizer: Any, ids: list[int], args: argparse.Namespace) -> None:
+    from transformers import TextStreamer
+
+    limit, cause = _limit(engine, args)
+    if len(ids) >= limit:
+        raise ValueError(
+            f"the prompt has {len(ids):,} tokens, and {cause} allows {limit:,} with the answer"
+        )
+    wanted = sys.maxsize if args.n_predict == -1 else len(ids) + args.n_predict
+    # A cache that grows takes up to half as much again, so one under a cap is made whole.
+    engine.clear(reserve=0 if args.kv_memory is None else min(wanted, limit))
+    ends = [end for end in _ends(engine.model, tokenizer) if end < engine.vocabulary]
+    sample, streamer = (
+        _sampling.Sampler(args, ends),
+        TextStreamer(tokenizer, skip_special_tokens=True),
+    )
+
+    with progress("prompt", len(ids), "token") as bar:
+        start = time.perf_counter()
+        for batch in engine.batches(torch.tensor(ids)):
+            logits = engine.forward(batch)[0]
+            bar.update(len(batch))
+        report = [_rate("prompt", len(ids), time.perf_counter() - start)]
+
+    history, steps, start = list(ids), 0, time.perf_counter()
+    try:
+        while len(history) < min(wanted, limit):
+            if len(history) > len(ids):
+                logits = engine.forward(torch.tensor(history[-1:]))[0]
+                steps += 1
+            token = sample(logits, history)
+            if token in ends:
+                break
+            history.append(token)
+            streamer.put(torch.tensor([token]))
+        report.append(_rate("decode", steps, time.perf_counter() - start))
+    finally:
+        streamer.end()
+    if len(history) == limit < wanted:
+        note(f"stopped at {limit:,} tokens, which fill {cause}")
+    if engine.has_our_cache:
+        report.append(
+            f"KV cache: {engine.type_k}/{engine.type_v}, {mebibytes(engine.cache.nbytes)}"
+        )
+    print("; ".join(report), file=sys.stderr)
+
+
+def run(args: argparse.Namespace) -> int:
+    source = _models.source_of(args)
+    prompt = _text(args.prompt, args.file, "--prompt")
+    system = _text(args.system_prompt, args.system_prompt_file, "--system-prompt")
+    template = _text(None, args.chat_template_file, "--chat-template-file")
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    if template == "":
+        raise ValueError(f"the chat template in {args.chat_template_file} is empty")
+    if hasattr(sys.stdout, "reconfigure"):  # a model may write what the locale cannot
+        sys.stdout.reconfigure(errors="replace")
+    with _models.transformers_ready(args.verbose, args.threads):
+        tokenizer = _models.load_tokenizer(source)
+        ids = _encode(tokenizer, prompt, system, template, not args.no_conversation)
+        if not ids:
+            raise ValueError("the prompt makes no token")
+        model = _models.load_model(source, _options.DTYPES[args.dtype], args.format)
+        speed_up(model)
+        engine = Engine(model, args.cache_type_k, args.cache_type_v, args.ubatch_size)
+        engine.check_ids(ids)
+        _stream(engine, tokenizer, ids, args)
+    return 0
