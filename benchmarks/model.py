@@ -4,7 +4,6 @@ import copy
 import inspect
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -15,6 +14,8 @@ import torchqkern as tq
 from benchmarks import options
 from benchmarks.report import Report
 from benchmarks.timing import Calls, race
+from torchqkern.cli._scores import Scores
+from torchqkern.cli._text import read_text
 
 QUESTION = "Why is the sky blue? Answer in one sentence."
 ANSWER_TOKENS = 48
@@ -53,16 +54,17 @@ def answer(model: Any, tokenizer: Any) -> str:
 
 def closeness(models: dict[str, Any], windows: torch.Tensor) -> dict[str, dict[str, float]]:
     """The mean KL divergence from the first model, in nats, and how often the top token is its."""
-    rows = {name: {"KL": 0.0, "same top": 0.0} for name in models}
+    scores = {name: Scores() for name in models}
     for ids in windows:
         base = None
         for name, model in models.items():
-            log_p = model(ids[None]).logits[0].float().log_softmax(-1)
-            base = log_p if base is None else base
-            rows[name]["KL"] += (base.exp() * (base - log_p)).sum().item() / windows.numel()
-            same = (base.argmax(-1) == log_p.argmax(-1)).sum().item()
-            rows[name]["same top"] += same / windows.numel()
-    return rows
+            logits = model(ids[None]).logits[0]
+            base = logits if base is None else base
+            scores[name].add(ids.roll(-1), logits, base)  # the targets count for neither figure
+    return {
+        name: {"KL": score["kl"].mean().item(), "same top": score["same top"].mean().item()}
+        for name, score in scores.items()
+    }
 
 
 def speeds(
@@ -89,12 +91,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--formats", nargs="+", type=options.format_name, default=["q4_k"])
     parser.add_argument("--prompt-tokens", type=options.positive, default=512)
     parser.add_argument("--windows", type=options.positive, default=4, help="prompts for the KL")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file to take the prompts from")
+    parser.add_argument("--text", help="a file to take the prompts from")
     options.add_race(parser, seconds=3.0)
     args = parser.parse_args(argv)
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    text = args.text.read_text(encoding="utf-8") if args.text else DEFAULT_TEXT
+    text = read_text(args.text) if args.text else DEFAULT_TEXT
     ids, needed = tokenizer(text).input_ids, args.windows * args.prompt_tokens
     if len(ids) < needed:
         parser.error(f"--windows times --prompt-tokens is {needed}; the text has {len(ids)} tokens")
