@@ -269,6 +269,8 @@ def test_formats_may_be_ggml_type_numbers():
         (lambda c: c.attend(randn(2, 2, 3, 64)), "query must have at most 2 positions"),
         (lambda c: c.attend(randn(2, 2, 1, 64), window=5), "window must be from 1 to 4"),
         (lambda c: filled().attend(randn(2, 2, 10, 64)), "query must have at most 9 positions"),
+        (lambda c: c.attend(randn(2, 2, 1, 64), attn_mask=causal_lower_right(1, 5)), "causal bias"),
+        (lambda c: c.attend(randn(2, 2, 1, 64), sinks=[0.0, 0.0]), "sinks must be a torch.Tensor"),
         (lambda c: c.crop(12), "length must be from -11 to 11"),
         (lambda c: c.crop(-3), "length must be 0 or at least 9, got 8"),
         (lambda c: c.reorder([0, 2]), "indices must be from 0 to 1, got 2"),

@@ -128,6 +128,7 @@ ROWS = torch.ones(3, 1, 2)
         (lambda p: p.append([0, 1], ROWS, ROWS), "counts must say how 2 sequences share 3"),
         (lambda p: p.append([0, 1], ROWS, ROWS, [1, 1]), "2 numbers that add up to 3"),
         (lambda p: p.append([0, 1], ROWS, ROWS, [4, -1]), "each of counts must be at least 0"),
+        (lambda p: p.append([0], ROWS, ROWS, 3), "counts must be a list"),
         (lambda p: p.append([0], ROWS, ROWS[:2]), "must have shapes"),
         (lambda p: p.append([0], ROWS, ROWS.long()), "value must be float32"),
         (lambda p: p.attend([0], ROWS), "sequence 0 must have at most 2 queries"),

@@ -21,6 +21,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import torchqkern as tq
+from torchqkern import _check
 from torchqkern._formats import KV
 
 sdpa = tq.scaled_dot_product_attention
@@ -28,8 +29,9 @@ randn = torch.randn
 
 
 def assert_attends(actual, expected):
-    """A BF16 query allows BF16 products."""
-    assert_near(actual, expected, slack=2.5 if actual.dtype == torch.bfloat16 else 1)
+    assert_near(
+        actual, expected, slack=_check.BF16_ATTENTION_SLACK if actual.dtype == torch.bfloat16 else 1
+    )
 
 
 def torch_sdpa(*args, **options):
@@ -255,6 +257,11 @@ def test_the_module_holds_its_options_and_drops_out_only_in_training():
         ({"attn_mask": causal_lower_right(5, 8)}, "causal bias for 5 queries and 9 keys"),
         ({"attn_mask": causal_lower_right(5, 9), "is_causal": True}, "is_causal must be False"),
         ({"dropout_p": -0.1}, "dropout_p must be from 0 to 1"),
+        ({"dropout_p": None}, "dropout_p must be a number, got NoneType"),
+        ({"softcap": True}, "softcap must be a number, got bool"),
+        ({"scale": randn((), requires_grad=True)}, "scale must be a number, got a tensor that"),
+        ({"query": randn(32), "window": 3}, "query must have shape"),
+        ({"sinks": torch.ones(4).long(), "dropout_p": 0.1}, "sinks must be floating point"),
         ({"scale": math.nan}, "scale must be a finite number"),
         ({"softcap": -1.0}, "softcap must be finite and positive"),
         ({"window": 0, "is_causal": True}, "window must be at least 1"),
@@ -283,6 +290,15 @@ def test_keys_on_another_device_are_an_error():
     query, key, value = qkv()
     with pytest.raises((RuntimeError, NotImplementedError), match=r"device|CUDA"):
         sdpa(query, key.cuda(), value.cuda())
+
+
+def test_the_check_command_notices_a_dropped_softcap(monkeypatch):
+    op = torch.ops.torchqkern.attention
+    for name, fewer in {"GGML": (), "FPX": (), "KV": ("q8_0",)}.items():
+        monkeypatch.setattr(_check, name, fewer)
+    monkeypatch.setattr(_check.ops, "attention", lambda *args: op(*args[:8], 0.0, *args[9:]))
+    results = _check.run(torch.device("cpu"))
+    assert {result.name for result in results if result.failures} == {"attention"}
 
 
 def column(*values, dtype=torch.float32):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchqkern._broadcast import broadcast
 from torchqkern._formats import KV_BLOCK_BYTES, KV_DTYPES
 from torchqkern._kv_encoding import Encoding, check_device, integer
 from torchqkern._kv_tensor import KVTensor
@@ -26,10 +27,34 @@ from torchqkern.reference.attention import (
 _FLOAT_FORMATS = {dtype: name for name, dtype in KV_DTYPES.items()} | {torch.float64: "f32"}
 
 
+def _number(value: Any, name: str) -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise TypeError(f"{name} must be a number, got a tensor that requires a gradient")
+    return float(value)
+
+
+def check_dropout(dropout_p: float) -> None:
+    if not 0 <= _number(dropout_p, "dropout_p") <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
+
+
+def check_extras(mask: Tensor | None, sinks: Tensor | None) -> None:
+    if mask is not None:
+        check_plain(mask, "attn_mask")
+        if _is_causal_bias(mask):  # a tensor too, whose elements are whatever was in memory
+            raise TypeError("attn_mask must not be a causal bias: this attention is causal already")
+    if sinks is not None:
+        check_plain(sinks, "sinks")
+
+
 def logit_options(head_dim: int, scale: float | None, softcap: float | None) -> tuple[float, float]:
     """(scale, softcap) as the ops take them."""
-    scale = 1 / math.sqrt(max(head_dim, 1)) if scale is None else float(scale)
-    softcap = 0.0 if softcap is None else float(softcap)
+    scale = 1 / math.sqrt(max(head_dim, 1)) if scale is None else _number(scale, "scale")
+    softcap = 0.0 if softcap is None else _number(softcap, "softcap")
     if not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be a finite number or None, got {scale}")
     if not 0 <= softcap < math.inf:
@@ -54,7 +79,7 @@ def encoded(
     *rest: Any,
 ) -> Tensor:
     """Runs an attention op on stored rows, in the coordinates of their encodings."""
-    if query.dtype == torch.float16 and (keys.rotation or values.rotation):  # could overflow
+    if (keys.rotation or values.rotation) and query.dtype == torch.float16:  # could overflow
         output = encoded(op, query.float(), key, value, keys, values, *rest)
         return output.half() if output.dtype == torch.float32 else output  # else autocast chose
     return values.undo(op(keys.apply(query), key, value, keys.format, values.format, *rest)[0])
@@ -115,76 +140,6 @@ def _composite(
         return grouped_product(weights, values.decode(value, wide)).to(dtype)
 
 
-def _match_heads(
-    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Gives key and value one number of heads, which divides query's."""
-    counts = query.shape[-3], key.shape[-3], value.shape[-3]
-    heads = counts[0] if enable_gqa or counts[0] != 1 else counts[1 if counts[1] != 1 else 2]
-    for n in counts[1:]:
-        if n != heads and n != 1 and not (enable_gqa and n > 0 and heads % n == 0):
-            rule = (
-                "divide that of query" if enable_gqa else "be query's or 1, unless enable_gqa=True"
-            )
-            raise ValueError(
-                f"the number of heads of key and value must {rule}; query has {counts[0]}, key "
-                f"{counts[1]} and value {counts[2]}"
-            )
-
-    def widen(x: Tensor, n: int) -> Tensor:
-        if x.shape[-3] == n or x.shape[-3] == 1:
-            return x.expand(*x.shape[:-3], n, -1, -1)
-        return x.repeat_interleave(n // x.shape[-3], -3)
-
-    kv_heads = counts[1]
-    if counts[1] != counts[2]:
-        kv_heads = counts[2] if counts[1] == 1 else counts[1] if counts[2] == 1 else heads
-    return widen(query, heads), widen(key, kv_heads), widen(value, kv_heads)
-
-
-def _over_batches(
-    attend: Callable[..., Tensor], batch: tuple[int, ...], operands: list[Tensor]
-) -> Tensor:
-    """Calls `attend` on 4-D views of operands whose leading sizes broadcast to `batch`."""
-    count = math.prod(batch)
-    sizes = [math.prod(x.shape[:-3]) for x in operands]
-    if count == 0 or all(size == count or size == 1 for size in sizes):
-        flat = [x.expand(*batch, -1, -1, -1).reshape(count, *x.shape[-3:]) for x in operands[:3]]
-        # A mask keeps its own size, so that its gradient does too.
-        flat += [x.flatten(0, -4)[:count] for x in operands[3:]]
-        output = attend(*flat)
-        return output.view(*batch, *output.shape[1:])
-    # One stride cannot walk an operand that is shared along only some of the dimensions.
-    parts = [[x[i if x.shape[0] > 1 else 0] for x in operands] for i in range(batch[0])]
-    return torch.stack([_over_batches(attend, batch[1:], part) for part in parts])
-
-
-def _broadcast(
-    attend: Callable[..., Tensor],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    enable_gqa: bool,
-) -> Tensor:
-    given = [query, key, value] if mask is None else [query, key, value, mask]
-    rank = max(query.dim(), key.dim(), value.dim())
-    operands = [x[(None,) * (max(rank, 4) - x.dim())] for x in given]
-    batch = list(operands[0].shape[:-3])
-    for x in operands[1:3]:
-        batch = [b if a == 1 else a for a, b in zip(batch, x.shape[:-3], strict=True)]
-    for name, x, original in zip(("query", "key", "value", "attn_mask"), operands, given):  # noqa: B905
-        sizes = zip(x.shape[:-3], batch, strict=False)
-        if original.dim() > rank or not all(n == size or n == 1 for n, size in sizes):
-            raise ValueError(
-                f"{name} must broadcast with the other inputs, whose batch sizes are "
-                f"{tuple(batch[: max(rank - 3, 0)])}; got shape {tuple(original.shape)}"
-            )
-    operands[:3] = _match_heads(operands[0], operands[1], operands[2], enable_gqa)
-    output = _over_batches(attend, tuple(batch), operands)
-    return output.view(output.shape[-rank:])
-
-
 def attend(
     query: Tensor,
     key: Tensor,
@@ -204,19 +159,16 @@ def attend(
     if not query.is_cpu:
         check_device(query.device, "query")
     check_head_dim(query, keys)
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
+    check_dropout(dropout_p)
     is_double = query.dtype == torch.float64
     if not is_double and torch.float64 in (key.dtype, value.dtype):
         raise TypeError(f"query must be float64 if key or value is, got {query.dtype}")
-    if mask is not None:
-        check_plain(mask, "attn_mask")
-    if sinks is not None:
-        check_plain(sinks, "sinks")
+    check_extras(mask, sinks)
     window = 0 if window is None else integer(window, "window", 1)
     options = (sinks, *logit_options(keys.head_dim, scale, softcap), causal, window)
 
-    def attend_4d(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    # Quoted, or the annotations would be evaluated at every call.
+    def attend_4d(q: Tensor, k: Tensor, v: Tensor, mask: "Tensor | None" = None) -> Tensor:
         if dropout_p > 0 or is_double:
             return _composite(q, k, v, keys, values, mask, *options, dropout_p)
         return encoded(kernels.attention, q, k, v, keys, values, mask, *options)
@@ -225,7 +177,7 @@ def attend(
     is_4d = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]
     if is_4d and (q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0)):
         return attend_4d(query, key, value, mask)
-    return _broadcast(attend_4d, query, key, value, mask, enable_gqa)
+    return broadcast(attend_4d, query, key, value, mask, enable_gqa)
 
 
 def _is_causal_bias(mask: Tensor | None) -> bool:
@@ -234,6 +186,12 @@ def _is_causal_bias(mask: Tensor | None) -> bool:
         return False
     module = sys.modules.get("torch.nn.attention.bias")
     return module is not None and isinstance(mask, module.CausalBias)
+
+
+def _positions(x: Tensor, name: str) -> int:
+    if not isinstance(x, QuantTensor):
+        _check_float(x, name)
+    return x.shape[-2]
 
 
 def scaled_dot_product_attention(
@@ -262,7 +220,7 @@ def scaled_dot_product_attention(
         bias: Any = attn_mask
         if is_causal:
             raise ValueError("is_causal must be False when attn_mask is a causal bias")
-        lengths = query.shape[-2], key.shape[-2]
+        lengths = _positions(query, "query"), _positions(key, "key")
         if (bias.seq_len_q, bias.seq_len_kv) != lengths:
             raise ValueError(
                 f"attn_mask must be a causal bias for {lengths[0]} queries and {lengths[1]} keys, "
@@ -270,7 +228,7 @@ def scaled_dot_product_attention(
             )
         attn_mask, causal = None, bias.variant.name.lower()
     elif window is not None and not is_causal:
-        if query.shape[-2] != key.shape[-2]:
+        if _positions(query, "query") != _positions(key, "key"):
             raise ValueError(
                 f"window needs to know where {query.shape[-2]} queries stand among "
                 f"{key.shape[-2]} keys: pass is_causal=True if they are the first, or "

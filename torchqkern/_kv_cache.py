@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from torchqkern._attention import check_head_dim, encoded, logit_options
+from torchqkern._attention import check_extras, check_head_dim, encoded, logit_options
 from torchqkern._kv_encoding import check_floats, encodings, integer, warn_of_lost_gradients
 from torchqkern._kv_tensor import view
 from torchqkern._ops import attention as kernels
@@ -47,8 +47,9 @@ class KVCache:
         shape = integer(batch, "batch", 0), integer(kv_heads, "kv_heads", 1), self._reserved
         self._buffers = [allocate(*shape, e.row_size, dtype=e.row_dtype) for e in self._encodings]
         self._dtype = torch.float32  # that of the last append; the QuantTensors take it
-        # Positions: the buffers begin at _origin, and hold those from _start up to _length.
-        self._origin = self._start = self._length = 0
+        # The buffers are written up to row _end; the _held rows before it are the newest positions.
+        # All three move with an append, so torch.compile makes them dynamic in one recompilation.
+        self._length = self._end = self._held = 0
 
     def __len__(self) -> int:
         """The positions so far, with those that a window has dropped."""
@@ -77,16 +78,16 @@ class KVCache:
     @property
     def start(self) -> int:
         """The position of the first row of `keys` and `values`: 0 unless there is a window."""
-        return self._start
+        return self._length - self._held
 
     @property
     def keys(self) -> Tensor:
         """A view (batch, kv_heads, positions held, head_dim), good until the next `crop`."""
-        return self._view(0, self._start)
+        return self._views(self._held)[0]
 
     @property
     def values(self) -> Tensor:
-        return self._view(1, self._start)
+        return self._views(self._held)[1]
 
     @property
     def nbytes(self) -> int:
@@ -118,19 +119,20 @@ class KVCache:
                 f"query must have shape (batch, heads, L, head_dim), got {tuple(query.shape)}"
             )
         check_head_dim(query, keys)
+        check_extras(attn_mask, sinks)
         window = self._window if window is None else integer(window, "window", 1, self._window)
-        first = self._length - query.shape[2]
-        if first < 0 or (window is not None and max(first - window + 1, 0) < self._start):
-            most = self._length - (self._start and self._start + (window or 1) - 1)
+        count, held = query.shape[2], self._held
+        earlier = max(min((window or 1) - 1, self._length - count), 0)  # that must be held too
+        if earlier + count > held:
+            most = held if held == self._length else max(held - (window or 1) + 1, 0)
             raise ValueError(
-                f"query must have at most {most} positions, got {query.shape[2]}: they stand for "
+                f"query must have at most {most} positions, got {count}: they stand for "
                 "the newest in the cache, so append their keys and values first"
             )
         return encoded(
             kernels.attention,
             query,
-            self._rows(0, self._start),
-            self._rows(1, self._start),
+            *self._rows(held),
             keys,
             values,
             attn_mask,
@@ -144,17 +146,17 @@ class KVCache:
         """Keeps the first `length` positions or, if that is negative, removes the last -length."""
         length = integer(length, "length", -self._length, self._length)
         length += self._length if length < 0 else 0
-        if length == 0:
-            self._origin = self._start = 0
-        elif self._oldest_seen(length) < self._start:
+        removed = self._length - length
+        if length and self._seen_before(length) > self._held - removed:
             raise ValueError(
-                f"length must be 0 or at least {self._start + (self._window or 1) - 1}, got "
-                f"{length}: the window has dropped the positions before {self._start}"
+                f"length must be 0 or at least {self.start + (self._window or 1) - 1}, got "
+                f"{length}: the window has dropped the positions before {self.start}"
             )
-        if length < self._length and not is_compiling():
+        if removed and not is_compiling():
             # Rows will now be written again, which a pending backward pass must notice.
             torch.autograd.graph.increment_version(self._buffers)
         self._length = length
+        self._end, self._held = (self._end - removed, self._held - removed) if length else (0, 0)
 
     def reorder(self, indices: Tensor | Sequence[int]) -> None:
         """Makes sequence i the old sequence indices[i]. The batch may grow or shrink."""
@@ -170,23 +172,26 @@ class KVCache:
             if not 0 <= i < batch:
                 raise IndexError(f"indices must be from 0 to {batch - 1}, got {i}")
         if order != list(range(batch)):
-            self._move(self._start, self._buffers[0].shape[2], order)
+            self._move(self._held, self._buffers[0].shape[2], order)
 
-    def _oldest_seen(self, position: int) -> int:
-        return 0 if self._window is None else max(position - self._window + 1, 0)
+    def _seen_before(self, position: int) -> int:
+        """How many earlier positions a query at this one sees."""
+        return position if self._window is None else min(position, self._window - 1)
 
-    def _rows(self, which: int, start: int) -> Tensor:
-        return self._buffers[which].narrow(2, start - self._origin, self._length - start)
+    def _rows(self, count: int) -> tuple[Tensor, Tensor]:
+        """The newest stored rows of the keys and of the values."""
+        (key, value), first = self._buffers, self._end - count
+        return key.narrow(2, first, count), value.narrow(2, first, count)
 
-    def _view(self, which: int, start: int) -> Tensor:
-        return view(self._rows(which, start), self._encodings[which], self._dtype)
+    def _views(self, count: int) -> tuple[Tensor, Tensor]:
+        (key, value), (keys, values) = self._rows(count), self._encodings
+        return view(key, keys, self._dtype), view(value, values, self._dtype)
 
-    def _move(self, start: int, capacity: int, order: list[int] | None = None) -> None:
-        """Copies the rows from `start` on to new buffers, so that views of the old stay good."""
+    def _move(self, count: int, capacity: int, order: list[int] | None = None) -> None:
+        """Copies the newest rows to new buffers, so that views of the old stay good."""
         buffers = []
-        for which in range(2):
-            rows = self._rows(which, start)
-            batch, heads, count, size = rows.shape
+        for rows in self._rows(count):
+            batch, heads, _, size = rows.shape
             batch = batch if order is None else len(order)
             buffers.append(allocate(batch, heads, capacity, size, dtype=rows.dtype))
             target = buffers[-1].narrow(2, 0, count)
@@ -194,7 +199,7 @@ class KVCache:
                 target.copy_(rows)
             for new, old in enumerate(order or ()):
                 target[new] = rows[old]
-        self._buffers, self._origin, self._start = buffers, start, start
+        self._buffers, self._end, self._held = buffers, count, count
 
     def _append(self, key: Tensor, value: Tensor, undo_to: int) -> None:
         """Keeps what it takes to crop back to the length `undo_to`."""
@@ -215,14 +220,13 @@ class KVCache:
             key, value = key.detach(), value.detach()
         if count == 0:
             return
-        start = max(self._start, self._oldest_seen(undo_to))
-        kept = self._length - start
+        kept = min(self._held, self._length - undo_to + self._seen_before(undo_to))
         # Room for half as many again makes the copies O(1) a position.
         wanted = max(kept + count + kept // 2, self._reserved)
-        is_full = self._length + count - self._origin > capacity
-        if is_full or (self._window is not None and capacity > 2 * wanted):
-            self._move(start, wanted)
-        at = self._length - self._origin
-        kernels.kv_write(self._buffers[0].narrow(2, at, count), keys.apply(key), keys.format)
-        kernels.kv_write(self._buffers[1].narrow(2, at, count), values.apply(value), values.format)
-        self._start, self._length, self._dtype = start, self._length + count, key.dtype
+        if self._end + count > capacity or (self._window is not None and capacity > 2 * wanted):
+            self._move(kept, wanted)
+        (key_rows, value_rows), end = self._buffers, self._end
+        kernels.kv_write(key_rows.narrow(2, end, count), keys.apply(key), keys.format)
+        kernels.kv_write(value_rows.narrow(2, end, count), values.apply(value), values.format)
+        self._length, self._end, self._held = self._length + count, end + count, kept + count
+        self._dtype = key.dtype

@@ -1,14 +1,14 @@
 """PagedKVCache: sequences of any lengths that share one pool of blocks."""
 
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from torchqkern._attention import check_head_dim, encoded, logit_options
+from torchqkern._attention import check_extras, check_head_dim, encoded, logit_options
 from torchqkern._kv_cache import allocate
 from torchqkern._kv_encoding import check_floats, encodings, integer, warn_of_lost_gradients
 from torchqkern._kv_tensor import view
@@ -45,6 +45,8 @@ def _counts(ids: Sequence[Hashable], counts: Sequence[int] | None, tokens: int) 
                 "each has one, or a single sequence has all"
             )
         return [tokens] if len(ids) == 1 else [1] * tokens
+    if not isinstance(counts, Iterable):
+        raise TypeError(f"counts must be a list with a number for each id, got {counts!r}")
     counts = [integer(count, "each of counts", 0) for count in counts]
     if len(counts) != len(ids) or sum(counts) != tokens:
         raise ValueError(f"counts must be {len(ids)} numbers that add up to {tokens}, got {counts}")
@@ -201,6 +203,7 @@ class PagedKVCache:
                 f"query must have shape (tokens, heads, head_dim), got {tuple(query.shape)}"
             )
         check_head_dim(query, keys)
+        check_extras(None, sinks)
         counts = _counts(ids, counts, len(query))
         sequences = [self._find(id) for id in ids]
         width = max((len(sequence.blocks) for sequence in sequences), default=0)

@@ -7,7 +7,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from torchqkern._formats import KV_DTYPES
 from torchqkern._kv_encoding import Encoding, check_device
 from torchqkern._tensor import QuantTensor, check_dtype, outside_inference_mode
 
@@ -45,12 +47,7 @@ class KVTensor(QuantTensor):
         rotation: int,
         dtype: torch.dtype,
     ) -> KVTensor:
-        shape = (*rows.shape[:-1], head_dim)
-        with outside_inference_mode():
-            self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=rows.device)
-        torch._C._set_throw_on_mutable_data_ptr(self)
-        self._rows, self._encoding = rows, Encoding(format, head_dim, padding, rotation)
-        return self
+        return _wrap(rows, Encoding(format, head_dim, padding, rotation), dtype)
 
     _packed = _scales = _description = property(_refusal("being a weight"))  # type: ignore[assignment]
     data = property(Tensor.detach, _refusal("being written"))  # type: ignore[assignment]
@@ -106,6 +103,16 @@ class KVTensor(QuantTensor):
         return result
 
 
+def _wrap(rows: Tensor, encoding: Encoding, dtype: torch.dtype) -> KVTensor:
+    shape = list(rows.shape)
+    shape[-1] = encoding.head_dim
+    with outside_inference_mode():
+        self = Tensor._make_wrapper_subclass(KVTensor, shape, dtype=dtype, device=rows.device)
+    torch._C._set_throw_on_mutable_data_ptr(self)
+    self._rows, self._encoding = rows, encoding
+    return self
+
+
 def _alias(x: KVTensor) -> KVTensor:
     return KVTensor(x._rows, *x._encoding, x.dtype)
 
@@ -144,4 +151,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
 
 def view(rows: Tensor, encoding: Encoding, dtype: torch.dtype) -> Tensor:
     """Stored rows as keys or values: floats as they are, and blocks as a QuantTensor of `dtype`."""
-    return KVTensor(rows, *encoding, dtype) if rows.dtype == torch.uint8 else rows
+    if encoding.format in KV_DTYPES:
+        return rows
+    # torch.compile follows only the constructor; a decode step makes two of these in every layer.
+    return KVTensor(rows, *encoding, dtype) if is_compiling() else _wrap(rows, encoding, dtype)

@@ -22,10 +22,13 @@ ATEN_HANDLERS: dict[Any, Callable[..., Any]] = {}
 # The torch functions that run on its quantized values; the modules that define them fill it.
 FUNCTION_HANDLERS: dict[Any, Callable[..., Any]] = {}
 
+_NO_CONTEXT = nullcontext()
+
 
 def outside_inference_mode() -> AbstractContextManager[Any]:
     """Weights outlive the mode they were made in, so none of their parts is an inference tensor."""
-    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+    # torch.inference_mode(False) is this guard, in a wrapper that costs several times as much.
+    return torch._C._InferenceMode(False) if torch.is_inference_mode_enabled() else _NO_CONTEXT
 
 
 def check_dtype(dtype: torch.dtype, name: str) -> None:

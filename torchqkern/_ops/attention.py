@@ -43,6 +43,8 @@ def _check_heads(query: Tensor, key: Tensor, key_dim: int, sinks: Tensor | None)
         raise RuntimeError(f"query must have key's head size, {key_dim}; got {query.shape[-1]}")
     if sinks is not None:
         check_shape(sinks, "sinks", (heads,))
+        if not sinks.is_floating_point():
+            raise RuntimeError(f"sinks must be floating point, got {sinks.dtype}")
 
 
 def _check_rank(rank: int, **tensors: Tensor) -> None:

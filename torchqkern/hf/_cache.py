@@ -61,14 +61,13 @@ class QuantLayer(CacheLayerMixin):
         assert cache is not None
         length = cache._length
         cache._append(key_states, value_states, self._cropped_to if self.record_past else length)
-        start = cache._oldest_seen(length)
-        return cache._view(0, start), cache._view(1, start)
+        return cache._views(cache._seen_before(length) + cache._length - length)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         """How many keys the next update gives, and the position of the first."""
         length = self.get_seq_length()
-        start = 0 if self.cache is None else self.cache._oldest_seen(length)
-        return length + query_length - start, start
+        seen = 0 if self.cache is None else self.cache._seen_before(length)
+        return seen + query_length, length - seen
 
     def get_seq_length(self) -> int:
         return 0 if self.cache is None else self.cache._length

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from torchqkern._attention import logit_options, scaled_dot_product_attention
+from torchqkern._attention import check_dropout, logit_options, scaled_dot_product_attention
 from torchqkern._kv_encoding import integer
 from torchqkern._tensor import check_plain
 
@@ -26,8 +26,7 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         logit_options(1, scale, softcap)
-        if not 0 <= dropout_p <= 1:
-            raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
+        check_dropout(dropout_p)
         self.dropout_p, self.is_causal, self.enable_gqa = dropout_p, is_causal, enable_gqa
         self.scale, self.softcap = scale, softcap
         self.window = None if window is None else integer(window, "window", 1)
