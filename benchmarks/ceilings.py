@@ -1,6 +1,7 @@
 """What the machine can do at best: its memory read rate, and an ISA's multiply-add rate."""
 
 import ctypes
+import math
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from benchmarks.timing import Calls, Timing, race
 from tools import cpu_isas, native_build
 
 _STEPS = 1_000_000
+_MAX_COPIES = 32
 _READ, _MULTIPLY_ADD = "read ceiling", "multiply-add ceiling"
 
 
@@ -25,6 +27,11 @@ def cache_bytes() -> int:
             caches[cache.name, (cache / "shared_cpu_list").read_text()] = kib << 10
     last = max((index for index, _ in caches), default=None)
     return sum(size for (index, _), size in caches.items() if index == last) or 64 << 20
+
+
+def copies_for(nbytes: float) -> int:
+    """How many copies of an operand to cycle through, so that each comes from memory."""
+    return min(math.ceil(2 * cache_bytes() / nbytes), _MAX_COPIES)
 
 
 def _compile(isa: str) -> ctypes.CDLL:

@@ -8,8 +8,9 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t
 from ctypes import c_void_p as Pointer
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_new_tensor": (Pointer, Pointer, c_int, c_int, Pointer),
     "ggml_mul_mat": (Pointer, Pointer, Pointer, Pointer),
     "ggml_mul_mat_id": (Pointer, Pointer, Pointer, Pointer, Pointer),
+    "ggml_flash_attn_ext": (Pointer, *[Pointer] * 5, *[c_float] * 3),
     "ggml_new_graph_custom": (Pointer, Pointer, c_size_t, c_bool),
     "ggml_build_forward_expand": (None, Pointer, Pointer),
     "ggml_quantize_chunk": (c_size_t, c_int, Pointer, Pointer, *[c_int64] * 3, Pointer, Pointer),
@@ -50,6 +52,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 _CONTEXT_BYTES = 1 << 20  # for the descriptions of some hundred tensors and graphs
 _GRAPH_NODES = 8
+_MASK_ROWS = 64  # some versions read a mask in whole groups of queries
 _WARNING_AND_ERROR = (3, 4)
 
 
@@ -61,6 +64,12 @@ def _log_warnings(level: int, text: bytes, _: int) -> None:
 
 def _type_of(format: str) -> GGMLQuantizationType:
     return GGMLQuantizationType[format.upper()]
+
+
+def _shape_of(data: torch.Tensor, format: str) -> tuple[int, ...]:
+    """That of the values which `data` stores."""
+    block, block_bytes = GGML_QUANT_SIZES[_type_of(format)]
+    return (*data.shape[:-1], data.shape[-1] * data.itemsize // block_bytes * block)
 
 
 def _load(path: Path) -> ctypes.CDLL:
@@ -79,7 +88,7 @@ def _load(path: Path) -> ctypes.CDLL:
 
 
 class Product:
-    """One matrix product, ready to run."""
+    """One op, ready to run."""
 
     def __init__(self, api: ctypes.CDLL, backend: int, graph: int, output: int) -> None:
         self._api, self._backend, self._graph, self._output = api, backend, graph, output
@@ -122,9 +131,7 @@ class Ggml:
         self, scope: ExitStack, data: torch.Tensor, format: str, copies: int
     ) -> dict[str, list[int]]:
         """Copies of a weight, given as GGML bytes, in each layout that the library has for it."""
-        api = self._api
-        block, block_bytes = GGML_QUANT_SIZES[_type_of(format)]
-        shape = (*data.shape[:-1], data.shape[-1] // block_bytes * block)
+        api, shape = self._api, _shape_of(data, format)
 
         def load(buffer_type: int, after: Callable[[int], None] | None = None) -> list[int]:
             context = self._context(scope)
@@ -153,26 +160,62 @@ class Ggml:
         x: (tokens, K), or with ids (tokens, 1 or top_k, K); ids: (tokens, top_k).
         """
         api, context = self._api, self._context(scope)
-        inputs = {}
-
-        def constant(type: GGMLQuantizationType, value: torch.Tensor) -> int:
-            tensor = self._tensor(context, type, value.shape)
-            inputs[tensor] = value.contiguous()
-            return tensor
-
-        source, products = constant(GGMLQuantizationType.F32, x.float()), []
+        inputs: dict[int, torch.Tensor] = {}
+        source, outputs = self._input(context, inputs, "f32", x.float()), []
         for weight, ids in cases:
             if ids is None:
-                output = api.ggml_mul_mat(context, weight, source)
+                outputs.append(api.ggml_mul_mat(context, weight, source))
             else:
-                routing = constant(GGMLQuantizationType.I32, ids.int())
-                output = api.ggml_mul_mat_id(context, weight, source, routing)
-            graph = api.ggml_new_graph_custom(context, _GRAPH_NODES, False)
-            api.ggml_build_forward_expand(graph, output)
-            products.append(Product(api, self._backend, graph, output))
+                routing = self._input(context, inputs, "i32", ids.int())
+                outputs.append(api.ggml_mul_mat_id(context, weight, source, routing))
+        return self._ready(scope, context, inputs, outputs)
+
+    def attentions(
+        self,
+        scope: ExitStack,
+        query: torch.Tensor,
+        caches: Sequence[tuple[torch.Tensor, torch.Tensor]],
+        format: str,
+        softcap: float,
+    ) -> list[Product]:
+        """For each (keys, values), causal flash_attn_ext, whose result is (queries, heads, dim).
+
+        query: (heads, queries, dim), the newest positions; keys: (kv_heads, positions, a row).
+        """
+        api, context = self._api, self._context(scope)
+        inputs: dict[int, torch.Tensor] = {}
+        (_, queries, dim), positions = query.shape, caches[0][0].shape[1]
+        mask = torch.full((queries + -queries % _MASK_ROWS, positions), -torch.inf)
+        mask[:queries].triu_(positions - queries + 1)
+        operand = partial(self._input, context, inputs)
+        source, hidden = operand("f32", query.float()), operand("f16", mask.half())
+        options = dim**-0.5, 0, softcap
+        outputs = [
+            api.ggml_flash_attn_ext(
+                context, source, operand(format, keys), operand(format, values), hidden, *options
+            )
+            for keys, values in caches
+        ]
+        return self._ready(scope, context, inputs, outputs)
+
+    def _input(
+        self, context: int, inputs: dict[int, torch.Tensor], format: str, data: torch.Tensor
+    ) -> int:
+        tensor = self._tensor(context, _type_of(format), _shape_of(data, format))
+        inputs[tensor] = data.contiguous()
+        return tensor
+
+    def _ready(
+        self, scope: ExitStack, context: int, inputs: dict[int, torch.Tensor], outputs: list[int]
+    ) -> list[Product]:
+        api, products = self._api, []
         self._allocate(scope, context, self._plain)
         for tensor, value in inputs.items():
             api.ggml_backend_tensor_set(tensor, value.data_ptr(), 0, value.nbytes)
+        for output in outputs:
+            graph = api.ggml_new_graph_custom(context, _GRAPH_NODES, False)
+            api.ggml_build_forward_expand(graph, output)
+            products.append(Product(api, self._backend, graph, output))
         return products
 
     def _extra_buffer_types(self) -> Iterator[int]:

@@ -12,7 +12,7 @@ import torch
 
 import torchqkern as tq
 from benchmarks import options, product, torch_peers
-from benchmarks.ceilings import Ceilings, cache_bytes
+from benchmarks.ceilings import Ceilings, copies_for
 from benchmarks.ggml import Ggml
 from benchmarks.report import Report
 from benchmarks.timing import Calls, check
@@ -21,11 +21,6 @@ from torchqkern import _formats
 
 SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336)]
 TOKENS = [1, 4, 16, 64, 512]
-MAX_COPIES = 32
-
-
-def copies_for(nbytes: float) -> int:
-    return min(math.ceil(2 * cache_bytes() / nbytes), MAX_COPIES)
 
 
 def rows_for(

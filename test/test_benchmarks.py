@@ -89,3 +89,23 @@ def test_moe_covers_both_projections_and_can_be_summarized(tmp_path, capsys):
 @pytest.mark.usefixtures("small_experts")
 def test_moe_scaling_covers_each_length(tmp_path):
     assert [row["tokens"] for row in run("moe_scaling", "--tokens 3 70", tmp_path)] == [3, 70]
+
+
+@pytest.fixture
+def short_attention(monkeypatch):
+    lengths = importlib.import_module("benchmarks.attention_case").LENGTHS
+    monkeypatch.setitem(lengths, "prefill", 20)
+    monkeypatch.setitem(lengths, "decode", 40)
+
+
+@pytest.mark.usefixtures("short_attention")
+def test_attention_races_both_phases_against_torch(tmp_path):
+    rows = run("attention", "--models gemma2-9b --formats q8_0", tmp_path)
+    assert [row["phase"] for row in rows] == ["prefill", "decode"]
+    assert all(list(row["contenders"]) == ["ours", "eager", "sdpa"] for row in rows)
+
+
+@pytest.mark.usefixtures("short_attention")
+def test_attention_formats_are_measured_against_bf16(tmp_path):
+    (row,) = run("attention_formats", "--phases decode --head-dims 96", tmp_path)
+    assert row["bf16"] == 1 and {"f32", "q8_0", "iq4_nl"} < row.keys()
