@@ -25,14 +25,27 @@ struct Loops {
     }
   }
 
-  static TQ_INLINE void unpack(const StoredTile& tile, int row, int block, Floats32& out) {
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(tile.ahead[row]) + block * kBytes;
-    TQ_UNROLL for (int last = kBytes - 1; last >= 0; last -= kCacheLine) prefetch(ahead + last);
-    Format::unpack(tile.rows[row] + block * kBytes, out);
-  }
+  // Fetches the next tile a block at a time, in the order of memory and not that of the columns.
+  class Fetcher {
+   public:
+    TQ_INLINE explicit Fetcher(const StoredTile& tile)
+        : rows_(tile.ahead), row_bytes_(tile.blocks * kBytes) {}
+
+    TQ_INLINE void advance() {
+      const uintptr_t block = reinterpret_cast<uintptr_t>(*rows_) + offset_;
+      TQ_UNROLL for (int last = kBytes - 1; last >= 0; last -= kCacheLine) prefetch(block + last);
+      offset_ += kBytes;
+      if (offset_ == row_bytes_) offset_ = 0, ++rows_;
+    }
+
+   private:
+    const uint8_t* const* rows_;
+    int row_bytes_, offset_ = 0;
+  };
 
   template <int kRows>
   static void score(StoredTile keys, const float* queries, int64_t stride, Products* products) {
+    Fetcher fetcher(keys);
     for (int block = 0; block < keys.blocks; ++block, queries += kKvBlock) {
       Floats32 query[kRows];
       TQ_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -42,7 +55,8 @@ struct Loops {
       }
       for (int i = 0; i < keys.count; ++i) {
         Floats32 key;
-        unpack(keys, i, block, key);
+        fetcher.advance();
+        Format::unpack(keys.rows[i] + block * kBytes, key);
         TQ_UNROLL for (int r = 0; r < kRows; ++r) {
           F32 sum = products[r][i];
           TQ_UNROLL for (int v = 0; v < kBlockVectors; ++v) sum = fma(query[r][v], key[v], sum);
@@ -55,11 +69,13 @@ struct Loops {
   template <int kRows>
   static void weigh(StoredTile values, const Weights* weights, const float* decays, float* sums,
                     int64_t stride) {
+    Fetcher fetcher(values);
     for (int block = 0; block < values.blocks; ++block, sums += kKvBlock) {
       Floats32 added[kRows] = {};
       for (int i = 0; i < values.count; ++i) {
         Floats32 value;
-        unpack(values, i, block, value);
+        fetcher.advance();
+        Format::unpack(values.rows[i] + block * kBytes, value);
         TQ_UNROLL for (int r = 0; r < kRows; ++r) {
           TQ_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
             added[r][v] = fma(splat(weights[r][i]), value[v], added[r][v]);

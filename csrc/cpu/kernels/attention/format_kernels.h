@@ -10,7 +10,7 @@ namespace tq::TQ_ISA::attention {
 inline constexpr int kDecodeKeys = 32;  // in a tile
 inline constexpr int kPassRows = 4;     // queries that one pass over a tile serves
 
-// Whole blocks of `count` stored rows. Reading rows[i] prefetches the same part of ahead[i].
+// Whole blocks of `count` stored rows. Reading them prefetches as many rows of `ahead`.
 struct StoredTile {
   const uint8_t* const* rows;
   const uint8_t* const* ahead;
