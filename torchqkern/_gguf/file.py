@@ -1,6 +1,7 @@
 """A GGUF model on disk, in one file or several: its metadata and the bytes of its tensors."""
 
 import math
+import mmap
 import os
 import re
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class Stored:
 
     def floats(self, dtype: torch.dtype) -> Tensor:
         if self.type in _FLOAT_TYPES:
-            return self.rows.view(_FLOAT_TYPES[self.type]).to(dtype)
+            return self.rows.view(_FLOAT_TYPES[self.type]).to(dtype, copy=True)
         shape = gguf.quant_shape_from_byte_shape(self.rows.shape, self.type)
         values = torch.empty(shape, dtype=dtype, device="cpu")
         step = max(1, _WEIGHTS_AT_ONCE // shape[-1])
@@ -121,11 +122,15 @@ class GgufFile:
         return value
 
     def read(self, name: str) -> Stored:
-        """Copies, since the pages of a mapped file would count as memory beside the packed copy."""
+        """Into pages of its own, which go back to the system as soon as they have been packed.
+
+        Those of a mapped file would stay resident, and the heap's would leave holes behind.
+        """
         info = self.tensors[name]
-        rows = torch.empty((*info.shape[:-1], info.row_bytes), dtype=torch.uint8, device="cpu")
+        pages = mmap.mmap(-1, info.nbytes, access=mmap.ACCESS_COPY)
         with info.path.open("rb") as file:
             file.seek(info.offset)
-            if file.readinto(rows.numpy().data) != info.nbytes:
+            if file.readinto(pages) != info.nbytes:
                 raise ValueError(f"{info.path} was truncated while it was being read")
-        return Stored(info.type, rows)
+        rows = torch.frombuffer(pages, dtype=torch.uint8)
+        return Stored(info.type, rows.view(*info.shape[:-1], info.row_bytes))

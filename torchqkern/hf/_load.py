@@ -65,7 +65,7 @@ def load_gguf(
     *,
     filename: str | None = None,
     revision: str | None = None,
-    attn_implementation: str = "eager",
+    attn_implementation: str = "torchqkern",
 ) -> PreTrainedModel:
     """A transformers model, on the CPU, whose weights stay as the file has quantized them.
 

@@ -8,14 +8,13 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from torchqkern import _hf_experts
+from torchqkern._convert import hold
 from torchqkern._gguf import GgufFile
 from torchqkern._gguf.file import has_kernel, is_float
 from torchqkern._tensor import QuantTensor
 from torchqkern.hf._gguf.config import make_config
 from torchqkern.hf._gguf.sources import Source, find_sources
-from torchqkern.nn import QuantEmbedding, QuantLinear
-
-_QUANTIZED_CLASS: dict[type, type] = {nn.Linear: QuantLinear, nn.Embedding: QuantEmbedding}
+from torchqkern.hf._quantizer.quantizer import mark_quantized_
 
 
 def _compute_buffers(model: PreTrainedModel) -> None:
@@ -64,10 +63,8 @@ class _Loader:
         first, down = (self.sources[f"{prefix}.{key}_proj"] for key in ("gate_up", "down"))
         if not all(has_kernel(source.type) for source in first + down):
             return False
-        if len({source.type for source in first}) == 1:
-            gate_up: object = self.quantized(first)
-        else:
-            gate_up = tuple(self.quantized([source]) for source in first)
+        weights = tuple(self.quantized([source]) for source in first)
+        gate_up = weights if len(weights) == 2 else weights[0]
         _hf_experts.become(module, _hf_experts.quantized(module, gate_up, self.quantized(down)))
         return True
 
@@ -81,7 +78,7 @@ class _Loader:
             types = {source.type for source in self.sources[name]}
             is_matrix = isinstance(module, nn.Linear | nn.Embedding) and key == "weight"
             if is_matrix and len(types) == 1 and has_kernel(*types):
-                _set_weight(module, nn.Parameter(self.quantized(self.sources[name]), False))
+                hold(module, nn.Parameter(self.quantized(self.sources[name]), False))
             else:
                 setattr(module, key, nn.Parameter(self.plain(name, empty.shape)))
 
@@ -94,12 +91,6 @@ class _Loader:
                 f"{self.stored_bytes / 1e6:,.1f} MB",
                 stacklevel=4,
             )
-
-
-def _set_weight(module: nn.Module, weight: nn.Parameter) -> None:
-    if isinstance(weight, QuantTensor):  # a subclass, such as Gemma's embedding, keeps its forward
-        module.__class__ = _QUANTIZED_CLASS.get(type(module), type(module))
-    module.weight = weight
 
 
 def load_model(file: GgufFile, dtype: torch.dtype, attn_implementation: str) -> PreTrainedModel:
@@ -118,6 +109,12 @@ def load_model(file: GgufFile, dtype: torch.dtype, attn_implementation: str) -> 
         for name, module in list(model.named_modules()):
             loader.load(name, module)
     if config.tie_word_embeddings:
-        _set_weight(model.get_output_embeddings(), model.get_input_embeddings().weight)
+        head, weight = model.get_output_embeddings(), model.get_input_embeddings().weight
+        if isinstance(weight, QuantTensor):
+            hold(head, weight)
+        else:
+            head.weight = weight
+    if any(isinstance(parameter, QuantTensor) for parameter in model.parameters()):
+        mark_quantized_(model)
     loader.warn_of_expansion()
     return model.eval()
