@@ -201,12 +201,22 @@ class KVCache:
                 target[new] = rows[old]
         self._buffers, self._end, self._held = buffers, count, count
 
+    def _make_room(self, count: int, undo_to: int) -> int:
+        """For `count` more positions. Gives how many of those held must stay."""
+        kept = min(self._held, self._length - undo_to + self._seen_before(undo_to))
+        # Room for half as many again makes the copies O(1) a position.
+        wanted = max(kept + count + kept // 2, self._reserved)
+        capacity = self._buffers[0].shape[2]
+        if self._end + count > capacity or (self._window is not None and capacity > 2 * wanted):
+            self._move(kept, wanted)
+        return kept
+
     def _append(self, key: Tensor, value: Tensor, undo_to: int) -> None:
         """Keeps what it takes to crop back to the length `undo_to`."""
         check_floats(key, "key")
         check_floats(value, "value")
         keys, values = self._encodings
-        batch, heads, capacity, _ = self._buffers[0].shape
+        batch, heads, _, _ = self._buffers[0].shape
         count = key.shape[2] if key.dim() == 4 else -1
         shapes = (batch, heads, count, keys.head_dim), (batch, heads, count, values.head_dim)
         if (key.shape, value.shape) != shapes:
@@ -220,11 +230,7 @@ class KVCache:
             key, value = key.detach(), value.detach()
         if count == 0:
             return
-        kept = min(self._held, self._length - undo_to + self._seen_before(undo_to))
-        # Room for half as many again makes the copies O(1) a position.
-        wanted = max(kept + count + kept // 2, self._reserved)
-        if self._end + count > capacity or (self._window is not None and capacity > 2 * wanted):
-            self._move(kept, wanted)
+        kept = self._make_room(count, undo_to)
         (key_rows, value_rows), end = self._buffers, self._end
         kernels.kv_write(key_rows.narrow(2, end, count), keys.apply(key), keys.format)
         kernels.kv_write(value_rows.narrow(2, end, count), values.apply(value), values.format)

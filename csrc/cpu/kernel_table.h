@@ -102,6 +102,9 @@ struct KernelTable {
   void (*apply_gating)(Gating, float* gates, int64_t stride, const float* ups, int64_t ups_stride,
                        int tokens, int columns);
   void (*add_scaled)(const float* x, float scale, int64_t count, float* total);
+  // out: (rows,) = matrix: (rows, columns) times x: (columns,)
+  void (*dot_rows)(const float* x, const void* matrix, DType dtype, int64_t rows, int64_t columns,
+                   float* out);
   void (*encode_blocks)(FormatId, const float* weights, int64_t blocks, uint8_t* data);
 };
 

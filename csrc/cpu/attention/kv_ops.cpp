@@ -51,6 +51,19 @@ void kv_write_op(const Tensor& cache, const Tensor& rows, const Text& format_nam
   write(rows, writable_rows_of(cache, format, dim));
 }
 
+// Writes rows at position `at`, and gives a view from position `first` to their end.
+Tensor kv_append_op(Tensor cache, const Tensor& rows, const Text& format, int64_t first,
+                    int64_t at) {
+  constexpr const char* kShape = "(batch, kv heads, positions, row)";
+  check_rank(cache, "cache", 4, kShape);
+  check_rank(rows, "rows", 4, kShape);
+  const int64_t count = rows.size(2);
+  TQ_CHECK(first >= 0 && first <= at && at <= cache.size(2) - count, "cache must have room for ",
+           count, " rows at ", at, ", which is not before ", first);
+  kv_write_op(torch::stable::narrow(cache, 2, at, count), rows, format);
+  return torch::stable::narrow(cache, 2, first, at + count - first);
+}
+
 // The offset in `pool` of each slot's first head, or -1.
 std::vector<int64_t> slot_offsets(const Tensor& pool, const Tensor& slots) {
   const int64_t page_size = pool.size(2), capacity = pool.size(0) * page_size;
@@ -111,5 +124,7 @@ STABLE_TORCH_LIBRARY_IMPL(torchqkern, CPU, m) {
   m.impl("kv_read", TORCH_BOX(&kv_read_op));
   m.impl("hadamard", TORCH_BOX(&hadamard_op));
 }
+
+STABLE_TORCH_LIBRARY_IMPL(_torchqkern, CPU, m) { m.impl("kv_append", TORCH_BOX(&kv_append_op)); }
 
 }  // namespace tq::cpu::attention

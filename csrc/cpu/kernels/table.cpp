@@ -1,6 +1,7 @@
 // This instruction set's kernel table.
 #include "cpu/kernel_table.h"
 #include "cpu/kernels/convert.h"
+#include "cpu/kernels/dots.h"
 #include "cpu/kernels/gating.h"
 #include "cpu/quantize/encode_blocks.h"
 
@@ -25,6 +26,7 @@ extern constinit const cpu::KernelTable kKernelTable{
     .finish = finish,
     .apply_gating = apply_gating,
     .add_scaled = add_scaled,
+    .dot_rows = dot_rows,
     .encode_blocks = encode_blocks,
 };
 

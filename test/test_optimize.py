@@ -1,0 +1,255 @@
+"""optimize_, against the layers that transformers would have run."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from gguf_files import MODELS, small_model
+from peft import LoraConfig, get_peft_model
+from support import assert_same, threads
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import torchqkern as tq
+from torchqkern._check import relative_error
+from torchqkern.hf import QuantCache, _fused, optimize_
+
+IDS = torch.arange(3, 43).view(2, 20)
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def fused_calls(monkeypatch):
+    """Gains an item each time a layer takes the fused pass."""
+    calls, run = [], _fused.Plan.run
+    monkeypatch.setattr(_fused.Plan, "run", lambda *a: calls.append(1) or run(*a))
+    return calls
+
+
+def pair(model_type="llama", format="fp6", **options):
+    """A stock model and its optimized copy. With FPx's float activations they agree closely."""
+    stock = small_model(model_type, **options)
+    if format:
+        tq.quantize_(stock, format)
+    fast = copy.deepcopy(stock)
+    optimize_(fast)
+    return stock, fast
+
+
+def assert_agree(fast, stock, bound=1e-4):
+    assert relative_error(fast(IDS).logits, stock(IDS).logits) < bound
+
+
+@pytest.mark.parametrize("format", ["fp6", None])
+@pytest.mark.parametrize("model_type", MODELS)
+def test_each_architecture_gives_its_logits(model_type, format, fused_calls):
+    stock, fast = pair(model_type, format)
+    assert_agree(fast, stock)
+    assert len(fused_calls) == stock.config.num_hidden_layers
+    assert list(fast.state_dict()) == list(stock.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"hidden_act": "relu"}),
+        ("llama", {"hidden_size": 36, "num_attention_heads": 6, "intermediate_size": 50}),
+        ("phi3", {"partial_rotary_factor": 0.5}),
+        ("qwen3_moe", {"num_experts": 11, "norm_topk_prob": False, "mlp_only_layers": [0]}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+    ],
+)
+def test_options_and_ragged_sizes_on_every_instruction_set(model_type, options, isa, fused_calls):
+    stock, fast = pair(model_type, **options)
+    assert_agree(fast, stock)
+    assert fused_calls
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma2", "granitemoe"])
+def test_16_bits_lose_no_more_than_the_stock_layers(model_type, dtype):
+    stock, fast = pair(model_type, "q8_0")
+    exact = stock(IDS).logits
+    theirs, ours = (relative_error(m.to(dtype)(IDS).logits, exact) for m in (stock, fast))
+    assert ours < 1.5 * theirs
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "mixtral"])
+@pytest.mark.parametrize("quant_cache", [False, True])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_generation_with_left_padding(model_type, quant_cache, beams, fused_calls):
+    stock, fast = pair(model_type)
+    mask = torch.ones_like(IDS)
+    mask[0, :7] = 0
+    options = {"attention_mask": mask, "min_new_tokens": 8, "max_new_tokens": 8}
+    options |= {"num_beams": beams, "pad_token_id": 1}
+    cache = {"cache": QuantCache(fast.config, "f32", "f32")} if quant_cache else {}
+    assert_same(fast.generate(IDS, **options, **cache), stock.generate(IDS, **options))
+    assert len(fused_calls) == 8 * 2
+
+
+@pytest.mark.parametrize("formats", [("q8_0", "f16"), ("q4_0", "q5_1")])
+def test_a_quantized_cache_slides_and_crops_as_under_the_stock_layers(formats):
+    stock, fast = pair("gemma2", sliding_window=4)
+    stock.set_attn_implementation("torchqkern")
+    logits = []
+    for model in (stock, fast):
+        cache = QuantCache(model.config, *formats)
+        for ids in IDS[:, :14].split([3, 1, 1, 6, 1, 2], dim=1):
+            model(ids, cache=cache)
+        cache.crop(-1)
+        logits.append(model(IDS[:, 14:], cache=cache).logits)
+        assert cache.get_seq_length() == 19
+    assert relative_error(*logits) < 1e-2  # a last bit can move a code of the cache
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_quantized_halves_are_one_call_each(model_type):
+    _, fast = pair(model_type, "q4_0")
+    fast(IDS)
+    plan = fast.model.layers[0].forward.plan
+    assert plan.before is not None
+    assert (plan.after is None) == (model_type == "qwen2_moe")  # for its shared expert
+
+
+def test_changes_after_the_first_call_are_followed():
+    stock, fast = pair(format="q4_0")
+    edits = [
+        lambda m: setattr(m, "activations", "float") if hasattr(m, "activations") else None,
+        lambda m: setattr(m, "variance_epsilon", 0.5) if hasattr(m, "variance_epsilon") else None,
+        lambda m: m.weight.copy_(-m.weight.dequantize()) if isinstance(m, nn.Linear) else None,
+    ]
+    for edit in edits:
+        before = fast(IDS).logits
+        for model in (stock, fast):
+            model.apply(edit)
+        assert_agree(fast, stock)
+        assert relative_error(fast(IDS).logits, before) > 1e-3
+
+
+def test_the_private_ops_refuse_parts_that_do_not_fit():
+    _, fast = pair("mixtral", "q4_0")
+    fast(IDS)
+    tensors, settings, formats = fast.model.layers[0].forward.plan.after
+    x, attended = torch.randn(1, 2, 64), torch.randn(1, 4, 2, 16)
+    after = torch.ops._torchqkern.after_attention
+    assert after(x, attended, tensors, settings, formats).shape == x.shape
+    wrong = [(tensors[:i] + tensors[i + 1 :], settings, formats) for i in range(len(tensors))]
+    wrong += [(tensors, settings[:-1], formats), (tensors, settings, "q8_0 " * 3)]
+    sizes = (settings > 2).nonzero()[:, 0]
+    wrong += [(tensors, settings.index_fill(0, i, 128 * 3), formats) for i in sizes]
+    for parts in wrong:
+        with pytest.raises(RuntimeError, match=r"must|too few"):
+            after(x, attended, *parts)
+
+
+def test_any_thread_count_gives_the_same_bits():
+    _, fast = pair("qwen3_moe", "q4_0", hidden_size=256)
+    ids = torch.randint(200, (1, 300))
+    with threads(1):
+        expected = fast.model(ids).last_hidden_state
+    with threads(5):
+        assert_same(fast.model(ids).last_hidden_state, expected)
+
+
+def test_a_nan_stays_in_its_sequence():
+    _, fast = pair("mixtral")
+    embeddings = torch.randn(2, 5, 64)
+    embeddings[0, 0, 0] = torch.nan
+    logits = fast(inputs_embeds=embeddings).logits
+    assert logits[0].isnan().all() and logits[1].isfinite().all()
+
+
+def test_weights_loaded_later_are_used(fused_calls):
+    _, fast = pair("granitemoe")
+    for assign in (False, True):
+        fast(IDS)
+        other, _ = pair("granitemoe")
+        for weight in (p for p in other.parameters() if p.dim() == 1):
+            weight.normal_()
+        fast.load_state_dict(other.state_dict(), assign=assign)
+        assert_agree(fast, other)
+    assert len(fused_calls) == 8
+
+
+@pytest.mark.parametrize("part", ["input_layernorm", "self_attn", "mlp.act_fn", "mlp.up_proj"])
+def test_hooks_still_run(part):
+    stock, fast = pair()
+    before = fast(IDS).logits
+    for model in (stock, fast):
+        model.model.layers[1].get_submodule(part).register_forward_hook(
+            lambda _, __, y: (2 * y[0], y[1]) if isinstance(y, tuple) else 2 * y
+        )
+    assert_agree(fast, stock)
+    assert relative_error(fast(IDS).logits, before) > 0.05
+
+
+def test_a_replaced_module_is_used():
+    stock, fast = pair()
+    fast(IDS)
+    for model in (stock, fast):
+        model.model.layers[0].input_layernorm = nn.Identity()
+    assert_agree(fast, stock)
+    with pytest.raises(ValueError, match="its input_layernorm is a Identity"):
+        optimize_(fast)
+
+
+def test_recordings_are_made_and_leave_the_model_fast(fused_calls):
+    stock, fast = pair("mixtral")
+    asked = {"output_hidden_states": True, "output_router_logits": True}
+    ours, theirs = fast(IDS, **asked), stock(IDS, **asked)
+    for name in ("hidden_states", "router_logits"):
+        torch.testing.assert_close(ours[name], theirs[name], atol=1e-4, rtol=1e-4)
+    assert not fused_calls
+    assert_agree(fast, stock)
+    assert len(fused_calls) == 2
+
+
+def test_lora_trains_and_then_runs_fused(fused_calls):
+    config = LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model = get_peft_model(pair()[1], config)
+    with torch.enable_grad():
+        expected = model.train()(IDS).logits
+        expected.sum().backward()
+    assert all(p.grad.any() for p in model.parameters() if p.requires_grad) and not fused_calls
+    assert relative_error(model.eval()(IDS).logits, expected) < 1e-4 and fused_calls
+
+
+def test_gradients_outside_training_come_with_a_warning():
+    stock, fast = pair()
+    with torch.enable_grad(), pytest.warns(UserWarning, match=r"only under torch\.no_grad"):
+        logits = fast(IDS).logits
+    assert logits.requires_grad and relative_error(logits, stock(IDS).logits) < 1e-4
+
+
+def test_copies_have_layers_of_their_own(fused_calls):
+    stock, fast = pair()
+    copies = copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))
+    fast.model.layers[0].input_layernorm.weight.zero_()
+    for model in copies:
+        assert_agree(model, stock)
+    assert len(fused_calls) == 4
+
+
+def test_it_compiles_whole():
+    stock, fast = pair()
+    assert_agree(torch.compile(fast, fullgraph=True, backend="aot_eager"), stock)
+
+
+def test_other_models_are_refused_unchanged():
+    config = AutoConfig.for_model("gpt2", n_layer=1, n_embd=32, n_head=2, vocab_size=50257)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with pytest.raises(ValueError, match="of type gpt2"):
+        optimize_(model)
+    assert model.config._attn_implementation == "eager"
+    with pytest.raises(TypeError, match="must be a transformers model"):
+        optimize_(nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="must be on the CPU"):
+        optimize_(small_model().to("meta"))
