@@ -28,16 +28,21 @@ class ScratchMeter:
     """Counts from its creation, so that memory which an earlier call kept for reuse shows too."""
 
     def __init__(self) -> None:
-        self._trim = partial(ctypes.CDLL(None).malloc_trim, 0)
-        self._trim()
+        self._restart()
         self._before = _status_bytes("VmRSS")
+
+    def _restart(self) -> None:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # resets this process's VmHWM
+
+    def highest(self) -> int:
+        return _status_bytes("VmHWM") - self._before
 
     def peak(self, call: Callable[[], torch.Tensor]) -> int:
         """The most resident memory during `call`, less its output."""
-        self._trim()
-        Path("/proc/self/clear_refs").write_text("5")  # resets this process's VmHWM
+        self._restart()
         output = call()
-        return _status_bytes("VmHWM") - self._before - output.nbytes
+        return self.highest() - output.nbytes
 
 
 def rows_for(
