@@ -16,10 +16,10 @@ pytest.importorskip("gguf")
 TINY_LINEAR = "--formats q4_k fp6 --shapes 64x256 --tokens 1 5"
 
 
-def run(driver, arguments, tmp_path):
+def run(driver, arguments, tmp_path, timed=True):
     path = tmp_path / "rows.json"
     main = importlib.import_module(f"benchmarks.{driver}").main
-    main([*arguments.split(), "--seconds", "0", "--json", str(path)])
+    main([*arguments.split(), *["--seconds", "0"] * timed, "--json", str(path)])
     return json.loads(path.read_text())["rows"]
 
 
@@ -109,3 +109,21 @@ def test_attention_races_both_phases_against_torch(tmp_path):
 def test_attention_formats_are_measured_against_bf16(tmp_path):
     (row,) = run("attention_formats", "--phases decode --head-dims 96", tmp_path)
     assert row["bf16"] == 1 and {"f32", "q8_0", "iq4_nl"} < row.keys()
+
+
+def test_kv_formats_measures_each_rotation_that_applies(tmp_path):
+    tiny_models = pytest.importorskip("tiny_models")
+    tiny_models.tiny_model().save_pretrained(tmp_path)
+    tiny_models.byte_tokenizer().save_pretrained(tmp_path)
+    arguments = f"--model {tmp_path} --formats f32 q4_0 q8_0/f16 --tokens 24"
+    exact, coarse, mixed = run("kv_formats", arguments, tmp_path, timed=False)
+    assert exact == {"key": "f32", "value": "f32", "bytes/token": 2 * 2 * 32 * 4, "KL": 0}
+    assert coarse["bytes/token"] == 2 * 2 * 18
+    assert 0 < mixed["KL"] < min(coarse[column] for column in ("KL", "keys", "values", "both"))
+    assert "keys" in mixed and "values" not in mixed
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's /proc")
+def test_attention_holds_a_small_part_of_its_logits(tmp_path):
+    (row,) = run("attention_memory", "--lengths 4096", tmp_path, timed=False)
+    assert max(row["f32 prefill"], row["q8_0 prefill"]) < row["all logits"] / 2

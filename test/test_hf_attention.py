@@ -306,6 +306,24 @@ def test_formats_and_their_shorthands(options, expected):
 
 
 @pytest.mark.parametrize(
+    ("formats", "rotate"),
+    [
+        (("q8_0", "f16"), False),
+        (("q8_0", "q4_0"), "values"),
+        (("iq4_nl", "iq4_nl"), "keys"),
+        (("q4_0", "q5_1"), True),
+    ],
+)
+def test_the_formats_that_gain_are_rotated(formats, rotate):
+    cache = hf.QuantCache(transformers.LlamaConfig(num_hidden_layers=1), *formats)
+    rows = torch.randn(1, 1, 3, 64)
+    held = zip(cache.update(rows, rows, 0), formats, ("keys", "values"), strict=True)
+    for x, format, name in held:
+        is_plain = torch.equal(x.dequantize(), stored(rows, format).dequantize())
+        assert is_plain == (rotate not in (True, name))
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"key_format": 4}, r"f16 \(1\), bf16 \(30\), q8_0 \(8\), q4_0 \(2\).*got 4"),

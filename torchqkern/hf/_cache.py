@@ -17,9 +17,9 @@ from torchqkern._formats import kv_name
 from torchqkern._kv_cache import KVCache
 from torchqkern._kv_encoding import check_floats, rotated
 
-# The formats that lose less when rotated; docs/attention.md has the measurements.
+# The 4- and 5-bit formats that lose less when rotated; docs/attention.md has the measurements.
 _ROTATED_KEYS = ("q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl")
-_ROTATED_VALUES = ("q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl")
+_ROTATED_VALUES = ("q4_0", "q4_1", "q5_0", "q5_1")
 
 
 class QuantLayer(CacheLayerMixin):
