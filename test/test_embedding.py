@@ -9,12 +9,12 @@ import torchqkern as tq
 
 
 @both_kinds
-def test_rows_are_those_of_the_dequantized_weight(format):
-    source = nn.Embedding(33, 64, padding_idx=2, dtype=torch.bfloat16).eval()
+def test_rows_are_those_of_the_dequantized_weight(format, isa):
+    source = nn.Embedding(33, 544, padding_idx=2, dtype=torch.bfloat16).eval()
     layer = tq.nn.QuantEmbedding.from_embedding(source, format)
     ids = torch.tensor([[32, 0, 2], [17, 17, 16]])
     expected = tq.quantize(source.weight, format).dequantize()[ids]
-    assert repr(layer) == f"QuantEmbedding(33, 64, padding_idx=2, format={format})"
+    assert repr(layer) == f"QuantEmbedding(33, 544, padding_idx=2, format={format})"
     assert not layer.training
     assert_same(layer(ids), expected)
     assert_same(reloaded(layer, weights_only=False)(ids), expected)

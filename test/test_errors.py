@@ -50,7 +50,7 @@ def test_tensor_operations():
     expect(error_of(F.linear, weight, ones(3, 64)), """NotImplementedError: QuantTensor does not support being the input or bias of F.linear: call dequantize() for a plain tensor""")
     expect(error_of(F.embedding, torch.tensor([40]), weight), """IndexError: ids must be from 0 to 39, got 40""")
     expect(error_of(F.embedding, torch.tensor([-1]), weight), """IndexError: ids must be from 0 to 39, got -1""")
-    expect(error_of(F.embedding, ones(1), weight), """RuntimeError: ids must be int32 or int64, got torch.float32""")
+    expect(error_of(F.embedding, ones(1), weight), """RuntimeError: ids must be int32 or int64, got Float""")
     expect(error_of(F.embedding, torch.tensor([1]), weight, max_norm=1), """NotImplementedError: QuantTensor does not support max_norm, which rewrites the weight: call dequantize() for a plain tensor""")
 
 

@@ -156,6 +156,8 @@ def test_embedding_gives_the_rows(format, ids_dtype, device, monkeypatch):
     for ids in (torch.randperm(37).repeat(2, 1).T, torch.tensor(36), torch.ones(0, 3)):
         ids = ids.to(device, ids_dtype)
         assert_same(F.embedding(ids, weight, padding_idx=0), values[ids].bfloat16())
+        parts = weight._packed, weight._scales, *weight._description, torch.bfloat16
+        assert_same(tiled._embedding(ids, *parts), values[ids].bfloat16())  # the GPU's way
 
 
 def test_shared_memory():

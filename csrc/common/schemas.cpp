@@ -10,6 +10,9 @@ STABLE_TORCH_LIBRARY(torchqkern, m) {
       "dequantize(Tensor packed, Tensor scales, str format, int out_features, int in_features, "
       "ScalarType dtype) -> Tensor");
   m.def(
+      "embedding(Tensor ids, Tensor packed, Tensor scales, str format, int out_features, "
+      "int in_features, ScalarType dtype) -> Tensor");
+  m.def(
       "linear(Tensor x, Tensor packed, Tensor scales, Tensor? bias, str format, "
       "int out_features, int in_features, str? activations=None) -> Tensor");
   m.def(

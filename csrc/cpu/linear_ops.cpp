@@ -1,4 +1,4 @@
-// The CPU bindings of pack, unpack, dequantize and linear: they check, allocate and call a driver.
+// The CPU bindings of the ops on one packed weight: they check, allocate and call a driver.
 #include <torch/csrc/stable/library.h>
 
 #include "cpu/binding.h"
@@ -45,6 +45,39 @@ Tensor dequantize_op(const Tensor& packed, const Tensor& scales, const Text& for
   return out;
 }
 
+std::vector<int64_t> read_row_ids(const Tensor& ids, int64_t rows) {
+  const ScalarType type = ids.scalar_type();
+  TQ_CHECK(type == ScalarType::Int || type == ScalarType::Long, "ids must be int32 or int64, got ",
+           type);
+  const Tensor dense = as_contiguous(ids);
+  const void* data = dense.const_data_ptr();
+  std::vector<int64_t> values(dense.numel());
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = type == ScalarType::Int ? static_cast<const int32_t*>(data)[i]
+                                        : static_cast<const int64_t*>(data)[i];
+    if (values[i] < 0 || values[i] >= rows) {  // an IndexError, as from torch's own embedding
+      throw std::out_of_range("ids must be from 0 to " + std::to_string(rows - 1) + ", got " +
+                              std::to_string(values[i]));
+    }
+  }
+  return values;
+}
+
+Tensor embedding_op(const Tensor& ids, const Tensor& packed, const Tensor& scales,
+                    const Text& format_name, int64_t out_features, int64_t in_features,
+                    ScalarType type) {
+  const BoundWeight weight(packed, scales, parse_format(format_name), out_features, in_features);
+  TQ_CHECK(packed.dim() == kMatrixDims,
+           "embedding needs one weight matrix, got a packed stack of shape ",
+           shape_text(packed.sizes()));
+  check_same_device(ids, "ids", packed);
+  const DType dtype = parse_dtype(type, "dtype");
+  const std::vector<int64_t> rows = read_row_ids(ids, out_features);
+  const Tensor out = allocate(with_tail(ids.sizes(), 0, {in_features}), type);
+  look_up_rows(torch_machine(), weight, rows, {out.mutable_data_ptr(), in_features, dtype});
+  return out;
+}
+
 Tensor linear_op(const Tensor& x, const Tensor& packed, const Tensor& scales,
                  const std::optional<Tensor>& bias, const Text& format_name, int64_t out_features,
                  int64_t in_features, const std::optional<Text>& activations) {
@@ -72,6 +105,7 @@ STABLE_TORCH_LIBRARY_IMPL(torchqkern, CPU, m) {
   m.impl("pack", TORCH_BOX(&pack_op));
   m.impl("unpack", TORCH_BOX(&unpack_op));
   m.impl("dequantize", TORCH_BOX(&dequantize_op));
+  m.impl("embedding", TORCH_BOX(&embedding_op));
   m.impl("linear", TORCH_BOX(&linear_op));
 }
 

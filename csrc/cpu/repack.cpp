@@ -86,35 +86,58 @@ void unpack(const Machine& machine, const Stack& stack, const uint8_t* packed, u
 }
 
 // Uses the expansion that float products use, so the two cannot disagree about a weight.
+namespace {
+
+// Writes rows [first, end) of a tile to `out`. `scales`, if any, are those of the tile's rows.
+void dequantize_tile(const KernelTable& kernels, const Format& format, int64_t columns,
+                     const uint8_t* tile, const float* scales, int first, int end, Rows out) {
+  const Product& product = kernels.format(format.id).floats;
+  const int tile_rows = product.tile_panels * kPanelRows;
+  const int64_t bytes = panel_bytes(format, columns);
+  alignas(64) float expanded[kMaxExpandedBytes / sizeof(float)], values[kMaxChunk];
+  for (int64_t start = 0; start < columns; start += product.chunk) {
+    const int count = std::min<int64_t>(product.chunk, columns - start);
+    const uint8_t* panels[kMaxTilePanels];
+    for (int p = 0; p < product.tile_panels; ++p) {
+      panels[p] =
+          tile + std::min<int>(p, panel_count(end) - 1) * bytes + panel_bytes(format, start);
+    }
+    Lookahead none{};
+    product.expand(panels, ceil_div(count, product.block), expanded, none);
+    for (int row = first; row < end; ++row) {
+      const float scale = scales ? scales[row] : 1.0f;
+      for (int k = 0; k < count; ++k) values[k] = expanded[k * tile_rows + row] * scale;
+      kernels.finish({.sums = values,
+                      .rows = 1,
+                      .columns = count,
+                      .y = out.from(row - first, start).data,
+                      .dtype = out.dtype});
+    }
+  }
+}
+
+}  // namespace
+
 void dequantize(const Machine& machine, const Stack& stack, const uint8_t* packed,
                 const float* scales, void* out, DType dtype) {
-  const Product& product = machine.kernels.format(stack.format.id).floats;
-  const int tile_rows = product.tile_panels * kPanelRows;
-  const int64_t bytes = panel_bytes(stack.format, stack.columns);
   const auto task = [&](int64_t tile, int64_t first_row, int rows) {
-    alignas(64) float expanded[kMaxExpandedBytes / sizeof(float)], values[kMaxChunk];
-    for (int64_t start = 0; start < stack.columns; start += product.chunk) {
-      const int count = std::min<int64_t>(product.chunk, stack.columns - start);
-      const uint8_t* panels[kMaxTilePanels];
-      for (int p = 0; p < product.tile_panels; ++p) {
-        panels[p] = packed + tile + std::min<int>(p, panel_count(rows) - 1) * bytes +
-                    panel_bytes(stack.format, start);
-      }
-      Lookahead none{};
-      product.expand(panels, ceil_div(count, product.block), expanded, none);
-      for (int row = 0; row < rows; ++row) {
-        const float scale = scales ? scales[first_row + row] : 1.0f;
-        for (int k = 0; k < count; ++k) values[k] = expanded[k * tile_rows + row] * scale;
-        const int64_t offset = (first_row + row) * stack.columns + start;
-        machine.kernels.finish({.sums = values,
-                                .rows = 1,
-                                .columns = count,
-                                .y = static_cast<char*>(out) + offset * size_of(dtype),
-                                .dtype = dtype});
-      }
-    }
+    dequantize_tile(machine.kernels, stack.format, stack.columns, packed + tile,
+                    scales ? scales + first_row : nullptr, 0, rows,
+                    Rows{out, stack.columns, dtype}.from(first_row, 0));
   };
-  for_each_panel(machine, stack, product.tile_panels, task);
+  for_each_panel(machine, stack, machine.kernels.format(stack.format.id).floats.tile_panels, task);
+}
+
+void look_up_rows(const Machine& machine, const Weight& weight, std::span<const int64_t> ids,
+                  Rows out) {
+  const double work = 4.0 * kPanelRows * weight.columns * ids.size();
+  for_each_task(machine.threads, ids.size(), work, [&](int64_t i) {
+    const int64_t panel = ids[i] / kPanelRows, row = ids[i] % kPanelRows;
+    dequantize_tile(machine.kernels, *weight.format, weight.columns,
+                    weight.packed + panel * panel_bytes(*weight.format, weight.columns),
+                    weight.scales ? weight.scales + panel * kPanelRows : nullptr, row, row + 1,
+                    out.from(i, 0));
+  });
 }
 
 }  // namespace tq::cpu

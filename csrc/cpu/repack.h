@@ -1,6 +1,8 @@
 // Conversions of a stack of `matrices` weights, each (rows, columns), to and from layout.h's form.
 #pragma once
 
+#include <span>
+
 #include "cpu/multiplier.h"
 
 namespace tq::cpu {
@@ -19,5 +21,9 @@ void unpack(const Machine& machine, const Stack& stack, const uint8_t* packed, u
 // scales: (matrices, rows) for FPx, else null; out: (matrices, rows, columns)
 void dequantize(const Machine& machine, const Stack& stack, const uint8_t* packed,
                 const float* scales, void* out, DType dtype);
+
+// out: (ids.size(), weight.columns), the dequantized rows with these ids, which are in range.
+void look_up_rows(const Machine& machine, const Weight& weight, std::span<const int64_t> ids,
+                  Rows out);
 
 }  // namespace tq::cpu

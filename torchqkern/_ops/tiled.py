@@ -15,10 +15,6 @@ from torchqkern._ops.library import LIBRARY, ops
 TILE_WEIGHTS = 1 << 21
 
 LIBRARY.define(
-    "embedding(Tensor ids, Tensor packed, Tensor scales, str format, int out_features, "
-    "int in_features, ScalarType dtype) -> Tensor"
-)
-LIBRARY.define(
     "_linear_backward(Tensor grad, Tensor packed, Tensor scales, str format, int out_features, "
     "int in_features) -> Tensor"
 )
@@ -55,16 +51,14 @@ def _embedding(
     in_features: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Decodes the panel that holds each row, and keeps that row."""
+    """For a device with no kernel: decodes the panel that holds each row, and keeps that row.
+
+    A check of the ids would need a sync; gathering the scales asserts, as F.embedding does.
+    """
     result = _empty_embedding(ids, packed, scales, format, out_features, in_features, dtype)
     if result.numel() == 0:
         return result
     ids = ids.reshape(-1)
-    # A GPU would need a sync here; there, gathering the scales asserts, as F.embedding does.
-    if ids.is_cpu:
-        for extreme in map(int, ids.aminmax()):
-            if not 0 <= extreme < out_features:
-                raise IndexError(f"ids must be from 0 to {out_features - 1}, got {extreme}")
     step = _panels_in_a_tile(in_features)
     for some, rows in zip(ids.split(step), result.view(-1, in_features).split(step), strict=True):
         if scales.numel():
