@@ -1,4 +1,4 @@
-"""A decoder layer's forward pass in five native calls, where transformers' makes over a hundred.
+"""A decoder layer's forward pass in three native calls, where transformers' makes over a hundred.
 
 The half before attention, and the half after, are one call each if their projections are plain
 quantized layers. A half with any other, such as a float or a LoRA layer, calls them as modules.
@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from torch._C import _AutoDispatchBelowAutograd
 
 from torchqkern._attention import attend, encoded, logit_options
-from torchqkern._ops.library import ops
 from torchqkern.hf._cache import QuantCache, QuantLayer
 from torchqkern.hf._parts import Arguments, NotNative, Parts, Reader
 
 # The ops themselves: the Python objects around them would add a third to a small call.
 _private = torch.ops._torchqkern
-_rms_norm, _kv_append = _private.rms_norm.default._op, _private.kv_append.default._op
+_rms_norm, _append_and_attend = (
+    _private.rms_norm.default._op,
+    _private.append_and_attend.default._op,
+)
 _before, _after = _private.before_attention.default._op, _private.after_attention.default._op
-_attention = ops.attention.default._op
 
 
 def inner_modules(
@@ -43,17 +44,19 @@ def foreign_module(layer: nn.Module) -> tuple[str, nn.Module] | None:
     return None
 
 
-def _append(layer: QuantLayer, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """QuantLayer.update, giving stored rows."""
+def _attend_cached(layer: QuantLayer, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
+    """QuantLayer.update, then attention."""
     cache: Any = layer.cache
     (keys, values), length, count = cache._encodings, cache._length, key.shape[2]
     kept = cache._make_room(count, layer._cropped_to if layer.record_past else length)
-    first, end = cache._end - cache._seen_before(length), cache._end
-    key_rows = _kv_append(cache._buffers[0], keys.apply(key), keys.format, first, end)
-    value_rows = _kv_append(cache._buffers[1], values.apply(value), values.format, first, end)
+    end = cache._end
+    new = keys.apply(key), values.apply(value), end - cache._seen_before(length), end
+    y = encoded(
+        _append_and_attend, query, cache._buffers[0], cache._buffers[1], keys, values, *new, *rest
+    )
     cache._length, cache._end, cache._held = length + count, end + count, kept + count
     cache._dtype = key.dtype
-    return key_rows, value_rows
+    return y
 
 
 class Plan:
@@ -134,9 +137,7 @@ class Plan:
         (query, key, value), (visible, causal, window) = qkv, pattern
         layer = cache.layers[self.index] if type(cache) is QuantCache else None
         if type(layer) is QuantLayer and layer.cache is not None:
-            rows, encodings = _append(layer, key, value), layer.cache._encodings
-            rest = visible, None, *self.logits, causal, window or 0
-            return encoded(_attention, query, *rows, *encodings, *rest)
+            return _attend_cached(layer, *qkv, visible, *self.logits, causal, window or 0)
         if cache is not None:
             key, value = cache.update(key, value, self.index, kwargs=options)
         scale, softcap = self.logits

@@ -4,7 +4,7 @@ Walking the modules takes longer than a small layer's arithmetic, so it is done 
 notes all that was read, and can tell in one pass whether any of it has been replaced since.
 """
 
-from itertools import starmap
+import sys
 from operator import is_
 from typing import Any
 
@@ -26,32 +26,49 @@ class NotNative(Exception):
 
 
 class Reader:
+    """Keeps flat lists with no repeats: each object that the check touches is a cache miss."""
+
     def __init__(self) -> None:
-        self._places: list[tuple[dict[str, Any], str]] = []
+        self._seen: set[tuple[int, str]] = set()
+        self._places: list[dict[str, Any]] = []
+        self._names: list[str] = []
         self._values: list[Any] = []
         self._hooks: list[dict[int, Any]] = []
-        self._hook_counts: list[int] = []
+        self._hook_count = 0
 
     def is_current(self) -> bool:
-        same = map(is_, starmap(dict.get, self._places), self._values)
-        return all(same) and list(map(len, self._hooks)) == self._hook_counts
+        same = map(is_, map(dict.get, self._places, self._names), self._values)
+        return all(same) and sum(map(len, self._hooks)) == self._hook_count
 
     def __call__(self, holder: Any, name: str, default: Any = None) -> Any:
         """The attribute, parameter or submodule of this name."""
         state = vars(holder)
-        places = (state.get(key, ()) for key in ("_parameters", "_modules"))
-        place = next((place for place in places if name in place), state)
-        self._places.append((place, name))
-        self._values.append(place.get(name))
-        return place.get(name, default)
+        for place in (state.get("_parameters", {}), state.get("_modules", {}), state):
+            if name in place:
+                self._watch(place, name)
+                return place[name]
+        if hasattr(type(holder), name):  # a default that the instance may yet override
+            self._watch(state, name)
+        return getattr(type(holder), name, default)
 
     def hooks(self, module: nn.Module) -> list[Any]:
         """All that a call of the module would run beside its class's forward."""
         tables = [module._forward_pre_hooks, module._forward_hooks]
-        self._hooks += tables
-        self._hook_counts += map(len, tables)
-        found = [self(module, "forward"), *tables[0].values(), *tables[1].values()]
+        if self._watch(vars(module), "forward"):
+            self._hooks += tables
+            self._hook_count += sum(map(len, tables))
+        found = [vars(module).get("forward"), *tables[0].values(), *tables[1].values()]
         return [hook for hook in found if hook is not None]
+
+    def _watch(self, place: dict[str, Any], name: str) -> bool:
+        """Tells whether it is new."""
+        if (id(place), name) in self._seen:
+            return False
+        self._seen.add((id(place), name))
+        self._places.append(place)
+        self._names.append(sys.intern(name))
+        self._values.append(place.get(name))
+        return True
 
 
 class Parts:
@@ -93,8 +110,8 @@ class Parts:
         weight, activations = self.read(module, name), self.read(module, "activations")
         if activations not in (None, "int8", "float"):
             raise NotNative
-        format, rows, columns = self.read(weight, "_description")
-        self.tensors += [self.read(weight, "_packed"), self.read(weight, "_scales")]
+        format, rows, columns = weight._description
+        self.tensors += [self.read(weight, "_packed"), weight._scales]  # replaced only together
         self.formats += f"{format} "
         self.add(rows, columns, activations == "int8" if activations else format in GGML)
 

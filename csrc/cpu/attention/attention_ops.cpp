@@ -140,6 +140,31 @@ std::tuple<Tensor, Tensor> attention_op(const Tensor& query, const Tensor& key, 
   return call.run(sequences);
 }
 
+// Writes rows at position `at`, and gives a view from position `first` to their end.
+Tensor appended(Tensor cache, const Tensor& rows, const Text& format, int64_t first, int64_t at) {
+  constexpr const char* kShape = "(batch, kv heads, positions, row)";
+  check_rank(cache, "a cache", 4, kShape);
+  check_rank(rows, "new rows", 4, kShape);
+  const int64_t count = rows.size(2);
+  TQ_CHECK(first >= 0 && first <= at && at <= cache.size(2) - count, "a cache must have room for ",
+           count, " rows at ", at, ", which is not before ", first);
+  kv_write_op(torch::stable::narrow(cache, 2, at, count), rows, format);
+  return torch::stable::narrow(cache, 2, first, at + count - first);
+}
+
+// kv_write for keys and values, then attention, in one call; see csrc/cpu/layer/ops.cpp.
+std::tuple<Tensor, Tensor> append_and_attend_op(const Tensor& query, const Tensor& key_cache,
+                                                const Tensor& value_cache, const Text& key_format,
+                                                const Text& value_format, const Tensor& key,
+                                                const Tensor& value, int64_t first, int64_t at,
+                                                const std::optional<Tensor>& mask, double scale,
+                                                double softcap, const Text& causal,
+                                                int64_t window) {
+  return attention_op(query, appended(key_cache, key, key_format, first, at),
+                      appended(value_cache, value, value_format, first, at), key_format,
+                      value_format, mask, std::nullopt, scale, softcap, causal, window);
+}
+
 // The sequences of a paged call, without their pages.
 std::vector<Sequence> read_sequences(const Tensor& query, const Tensor& query_starts,
                                      const Tensor& key_lengths, int64_t capacity) {
@@ -219,6 +244,10 @@ std::tuple<Tensor, Tensor> paged_attention_op(const Tensor& query, const Tensor&
 STABLE_TORCH_LIBRARY_IMPL(torchqkern, CPU, m) {
   m.impl("attention", TORCH_BOX(&attention_op));
   m.impl("paged_attention", TORCH_BOX(&paged_attention_op));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(_torchqkern, CPU, m) {
+  m.impl("append_and_attend", TORCH_BOX(&append_and_attend_op));
 }
 
 }  // namespace tq::cpu::attention

@@ -28,6 +28,9 @@ inline StridedRows rows_of(const Tensor& t, const KvFormat& format, int dim) {
   return rows;
 }
 
+// torchqkern::kv_write.
+void kv_write_op(const Tensor& cache, const Tensor& rows, const Text& format_name);
+
 // Reads checked int32 or int64 tensors of rank 1 or 2.
 class Indices {
  public:

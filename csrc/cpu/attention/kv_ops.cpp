@@ -41,29 +41,6 @@ StridedRows writable_rows_of(const Tensor& t, const KvFormat& format, int dim) {
   return rows;
 }
 
-void kv_write_op(const Tensor& cache, const Tensor& rows, const Text& format_name) {
-  const KvFormat& format = parse_kv_format(format_name, "format");
-  const int dim = check_write(cache, "cache", rows, format);
-  const ShapeView from = rows.sizes(), to = cache.sizes();
-  TQ_CHECK(std::equal(from.begin(), from.end() - 1, to.begin(), to.end() - 1),
-           "rows and cache must agree in all sizes but the last, got ", shape_text(from), " and ",
-           shape_text(to));
-  write(rows, writable_rows_of(cache, format, dim));
-}
-
-// Writes rows at position `at`, and gives a view from position `first` to their end.
-Tensor kv_append_op(Tensor cache, const Tensor& rows, const Text& format, int64_t first,
-                    int64_t at) {
-  constexpr const char* kShape = "(batch, kv heads, positions, row)";
-  check_rank(cache, "cache", 4, kShape);
-  check_rank(rows, "rows", 4, kShape);
-  const int64_t count = rows.size(2);
-  TQ_CHECK(first >= 0 && first <= at && at <= cache.size(2) - count, "cache must have room for ",
-           count, " rows at ", at, ", which is not before ", first);
-  kv_write_op(torch::stable::narrow(cache, 2, at, count), rows, format);
-  return torch::stable::narrow(cache, 2, first, at + count - first);
-}
-
 // The offset in `pool` of each slot's first head, or -1.
 std::vector<int64_t> slot_offsets(const Tensor& pool, const Tensor& slots) {
   const int64_t page_size = pool.size(2), capacity = pool.size(0) * page_size;
@@ -118,13 +95,21 @@ Tensor hadamard_op(const Tensor& x, int64_t block) {
 
 }  // namespace
 
+void kv_write_op(const Tensor& cache, const Tensor& rows, const Text& format_name) {
+  const KvFormat& format = parse_kv_format(format_name, "format");
+  const int dim = check_write(cache, "cache", rows, format);
+  const ShapeView from = rows.sizes(), to = cache.sizes();
+  TQ_CHECK(std::equal(from.begin(), from.end() - 1, to.begin(), to.end() - 1),
+           "rows and cache must agree in all sizes but the last, got ", shape_text(from), " and ",
+           shape_text(to));
+  write(rows, writable_rows_of(cache, format, dim));
+}
+
 STABLE_TORCH_LIBRARY_IMPL(torchqkern, CPU, m) {
   m.impl("kv_write", TORCH_BOX(&kv_write_op));
   m.impl("kv_write_slots", TORCH_BOX(&kv_write_slots_op));
   m.impl("kv_read", TORCH_BOX(&kv_read_op));
   m.impl("hadamard", TORCH_BOX(&hadamard_op));
 }
-
-STABLE_TORCH_LIBRARY_IMPL(_torchqkern, CPU, m) { m.impl("kv_append", TORCH_BOX(&kv_append_op)); }
 
 }  // namespace tq::cpu::attention

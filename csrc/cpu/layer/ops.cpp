@@ -210,7 +210,10 @@ STABLE_TORCH_LIBRARY(_torchqkern, m) {
   m.def("before_attention(Tensor x, Tensor cos, Tensor sin, " TQ_PARTS
         ") -> (Tensor, Tensor, Tensor)");
   m.def("after_attention(Tensor x, Tensor attended, " TQ_PARTS ") -> Tensor");
-  m.def("kv_append(Tensor(a!) cache, Tensor rows, str format, int first, int at) -> Tensor(a)");
+  m.def(
+      "append_and_attend(Tensor query, Tensor(a!) key_cache, Tensor(b!) value_cache, "
+      "str key_format, str value_format, Tensor key, Tensor value, int first, int at, "
+      "Tensor? mask, float scale, float softcap, str causal, int window) -> (Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_torchqkern, CPU, m) {
