@@ -7,13 +7,14 @@ import weakref
 import peft
 import pytest
 import torch
+from gguf_files import small_model, write_model
 from safetensors.torch import load_file, save_file
 from support import assert_same, needs_cuda
 from tiny_models import ARCHITECTURES, formats, logits, tiny_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import torchqkern as tq
-from torchqkern.hf import TorchqkernConfig
+from torchqkern.hf import TorchqkernConfig, load_gguf
 from torchqkern.hf._quantizer import loading
 
 
@@ -154,6 +155,19 @@ def test_an_adapter_added_by_transformers_is_saved_alone(llama, tmp_path):
     model.save_pretrained(tmp_path / "adapter")
     assert not (tmp_path / "adapter" / "model.safetensors").exists()
     assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")), logits(model))
+
+
+@pytest.mark.parametrize("target", ["q_proj", "embed_tokens"])
+def test_lora_on_a_gguf_model_has_gradients_and_is_not_merged(target, tmp_path):
+    base = load_gguf(write_model(tmp_path / "model.gguf", small_model("mixtral")))
+    config = peft.LoraConfig(r=4, target_modules=[target], init_lora_weights=False)
+    model, ids = peft.get_peft_model(base, config), torch.arange(8)[None]
+    before = logits(model)
+    model(ids, labels=ids).loss.backward()
+    assert all(p.grad.any() for p in model.parameters() if p.requires_grad)
+    with pytest.raises(NotImplementedError, match="QuantTensor does not support"):
+        model.merge_adapter()
+    assert_same(logits(model), before)
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +53,14 @@ def test_reloading_gives_identical_logits(architecture, format, dtype, tmp_path)
     again = assert_reloads(model, tmp_path / "first")
     assert list(map(type, again.modules())) == list(map(type, model.modules()))
     assert_reloads(again, tmp_path / "second", max_shard_size="10kB")
+
+
+def test_a_model_quantized_in_place_saves_over_a_float_one(tmp_path):
+    tiny_model("gemma2").save_pretrained(tmp_path, max_shard_size="50kB")
+    model = tiny_model()
+    tq.quantize_(model, "q8_0")
+    assert_reloads(pickle.loads(pickle.dumps(model)), tmp_path)
+    assert_reloads(model, tmp_path)
 
 
 def test_reloading_follows_the_file(tmp_path):

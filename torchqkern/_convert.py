@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchqkern import _hf_experts
 from torchqkern._formats import Format, lookup
+from torchqkern._hf_saving import make_saveable
 from torchqkern._tensor import QuantTensor, quantize
 from torchqkern.nn import QuantEmbedding, QuantExperts, QuantLinear
 
@@ -207,4 +208,6 @@ def quantize_(model: nn.Module, format: str, filter: Filter | None = None) -> Qu
     plan = Plan(model, lookup(format), filter)
     for commit in plan.commits:
         commit()
+    if plan.commits:
+        make_saveable(model)
     return QuantizeReport(tuple(plan.layers), before, parameter_bytes(model))
