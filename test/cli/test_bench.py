@@ -66,8 +66,8 @@ def test_the_table_has_a_column_for_what_varies(run, files):
 
 
 def test_an_error_loses_nothing_that_was_measured(run, files):
-    status, out, err = run.attempt("bench -p 2 -n 0 -r 1 -o json -m", files.gguf, "-m", files.text)
-    assert (status, len(json.loads(out))) == (1, 1) and "not a GGUF file" in err
+    status, out, err = run.attempt("bench -p 2 -n 0 -r 1 -o json --format none,fp6 -m", files.gguf)
+    assert (status, len(json.loads(out))) == (1, 1) and "quantized already" in err
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_it_answers_as_transformers_does(run, files):
 def test_a_gguf_file_runs_with_the_cache_types_given(run, files):
     model = load_gguf(files.gguf, torch.float32, attn_implementation="torchqkern")
     cache, ids = QuantCache(model.config, "q8_0", "q4_0"), files.tokenizer.encode("hello")
-    done = run(GREEDY, "-p hello -no-cnv -n 12 -ctk q8_0 -ctv q4_0 -m", files.gguf)
+    done = run(GREEDY, "-p hello -no-cnv -n 12 -ctk q8_0 -ctv q4_0 --no-optimize -m", files.gguf)
     assert done.out == expected(model, files.tokenizer, ids, 12, cache=cache)
     assert "q8_0/q4_0" in done.err
 
@@ -151,14 +151,17 @@ def test_other_architectures_run(architecture, run, tmp_path):
     tokenizer = byte_tokenizer()
     model.eval().save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    out = run(GREEDY, "-p hello -n 8 -m", tmp_path).out
+    _, out, err = run(GREEDY, "-p hello -n 8 -m", tmp_path)
+    assert f"warning: optimize_ takes no {architecture} model" in err
     assert out == expected(model, tokenizer, tokenizer.encode("hello"), 8)
     run.refuses("this model has none", GREEDY, "-p a -sys b -m", tmp_path)
     if architecture == "gpt2":
-        run.refuses("trained for 1,024", GREEDY, "-p a -c 2000 -m", tmp_path)
+        run.refuses("trained for 1,024", GREEDY, "-p a -c 2000 --no-optimize -m", tmp_path)
     else:
         for option in ("-ctk q8_0", "--kv-memory 1M"):
-            run.refuses("keeps its own attention", GREEDY, "-p a -m", tmp_path, option)
+            run.refuses(
+                "keeps its own attention", GREEDY, "-p a --no-optimize -m", tmp_path, option
+            )
 
 
 @pytest.mark.parametrize(
@@ -167,9 +170,10 @@ def test_other_architectures_run(architecture, run, tmp_path):
         ("", "-p/--prompt -f/--file is required"),
         (["-p", ""], "the prompt is empty"),
         (["-p", "caf\udce9"], "--prompt is not"),
+        ("-p a -fa on -ngl 99", "unrecognized arguments: -fa on -ngl 99"),
         ("-p a -f a.txt", "not allowed with"),
         ("-p a -sys b -no-cnv", "a system prompt needs a chat template"),
-        ("-p abcdef -no-cnv -c 7", "the prompt has 7 tokens, and --ctx-size allows 7"),
+        ("-p abcdef -no-cnv -c7", "the prompt has 7 tokens, and --ctx-size allows 7"),
         ("-p abcdef --kv-memory 1K", "--kv-memory allows 4"),
         ("-p a --kv-memory 512", "a size with a unit"),
         ("-p a --temp nan", "--temp/--temperature: must be a number"),

@@ -1,4 +1,4 @@
-"""Bad models, text as Windows saves it, and missing packages."""
+"""What the commands share: bad models, text as Windows saves it, messages and missing packages."""
 
 import json
 import shutil
@@ -10,13 +10,14 @@ import pytest
 import torch
 from gguf_files import small_model, write_model
 from safetensors.torch import load_file, save_file
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from torchqkern import cli
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
 
-@pytest.fixture(params=["generate -p a", "perplexity -c 32 -f {}", "bench -p 2 -n 1"])
+@pytest.fixture(params=["generate -p a -n 2", "perplexity -c 64 -f {}", "bench -p 2 -n 1 -r 1"])
 def command(request, files):
     return [word.format(files.text) for word in request.param.split()]
 
@@ -150,21 +151,36 @@ def test_a_missing_package_says_what_to_install(package, advice, command, run, f
     run.refuses(advice, command, "-m", files.gguf)
 
 
+def test_layers_are_optimized_unless_that_is_turned_off(command, run, files, monkeypatch):
+    calls, forward = [], LlamaDecoderLayer.forward
+    monkeypatch.setattr(
+        LlamaDecoderLayer, "forward", lambda *a, **k: calls.append(None) or forward(*a, **k)
+    )
+    run(command, "-m", files.gguf)
+    assert not calls
+    run(command, "-m", files.gguf, "--no-optimize")
+    assert calls
+
+
 def test_progress_bars_are_for_terminals(command, run, files, monkeypatch):
-    command += ["-n", "1"] * (command[0] == "generate")
     assert "%|" not in run(command, "-m", files.folder).err
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert "%|" in run(command, "-m", files.gguf).err
 
 
-def test_help_and_info_import_no_extra():
+def test_help_info_and_a_bad_header_do_not_wait_for_transformers(files):
     code = """if True:
         import contextlib, sys
         from torchqkern import cli
         for words in ["--help", "info", *(f"{name} --help" for name in cli._COMMANDS)]:
             with contextlib.suppress(SystemExit):
                 cli.main(words.split())
-        sys.exit(str(sorted({"transformers", "gguf", "torch._dynamo"} & set(sys.modules))))
+        assert "gguf" not in sys.modules
+        status = cli.main(["generate", "-p", "a", "-m", sys.argv[1]])
+        assert not {"transformers", "torch._dynamo"} & set(sys.modules)
+        sys.exit(status)
     """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
-    assert done.stderr == "[]\n" and done.stdout.count("usage: ") == 1 + len(cli._COMMANDS)
+    command = [sys.executable, "-c", code, files.text]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "not a GGUF" in done.stderr
+    assert done.stdout.count("usage: ") == 1 + len(cli._COMMANDS)

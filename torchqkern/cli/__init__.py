@@ -30,6 +30,10 @@ class _Parser(argparse.ArgumentParser):
         """One line, without the usage."""
         self.exit(2, f"{self.prog}: error: {message}\n")
 
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """argparse would read llama.cpp's other flags, such as -fa, as -f with the value "a"."""
+        return super()._get_option_tuples(option_string) if option_string[2:].isdigit() else []
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(

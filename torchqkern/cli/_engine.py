@@ -10,12 +10,24 @@ from torch import Tensor
 from torchqkern.cli._options import DTYPE_NAMES
 
 
-def speed_up(model: Any) -> None:
-    """Gives the model our attention, if it can take it."""
+def speed_up(model: Any, optimize: bool) -> bool:
+    """Gives the model what it can take of our attention and `optimize_`; tells if it took both."""
+    from torchqkern.hf import optimize_
     from torchqkern.hf._attention import NAME
+    from torchqkern.hf._optimize import MODEL_TYPES
 
+    if optimize and model.config.model_type in MODEL_TYPES:
+        optimize_(model)
+        return True
+    if optimize:
+        warnings.warn(
+            f"optimize_ takes no {model.config.model_type} model, so transformers' slower layers "
+            "run; --no-optimize asks for them",
+            stacklevel=1,
+        )
     if model.is_backend_compatible():
         model.set_attn_implementation(NAME)
+    return False
 
 
 def trained_context(model: Any) -> int | None:

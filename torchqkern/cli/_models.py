@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -49,6 +50,10 @@ def find(name: str) -> Source:
         raise FileNotFoundError(f"{name} is a folder without a model's config.json{advice}")
     if not path.is_dir() and not path.is_file():
         raise ValueError(f"{name} must be a GGUF file or a folder, and is a pipe or a device")
+    if path.is_file() and find_spec("gguf") is not None:
+        from torchqkern._gguf import GgufFile
+
+        GgufFile(path)  # so that a bad header does not wait for transformers to be imported
     return Source(str(path))
 
 
@@ -111,7 +116,8 @@ def _loading(what: object) -> Iterator[None]:
 def load_config(source: Source) -> Any:
     from transformers import AutoConfig
 
-    with _loading(source):
+    where = "" if Path(source.path).exists() else ", which is no file or folder, from the hub"
+    with _loading(f"{source}{where}"):
         return AutoConfig.from_pretrained(source.path, trust_remote_code=False)
 
 
@@ -119,7 +125,7 @@ def load_pretrained(source: Source, dtype: torch.dtype | str, quantization: Any 
     from transformers import AutoModelForCausalLM
 
     options = {} if quantization is None else {"quantization_config": quantization}
-    if options and getattr(load_config(source), "quantization_config", None):
+    if getattr(load_config(source), "quantization_config", None) and options:
         raise ValueError(f"{source} is quantized already; start from the float model")
     with _loading(source):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -150,7 +156,7 @@ def load_model(source: Source, dtype: torch.dtype, format: str = AS_STORED) -> A
     if source.is_gguf:
         model = load_gguf(source.path, dtype, filename=source.filename)
         if format != AS_STORED:
-            if _is_quantized(model):
+            if formats_of(model):
                 raise ValueError(f"--format is for a float model; {source} is quantized already")
             quantize_(model, format)
             _check_quantized(model, source, format)
@@ -160,13 +166,27 @@ def load_model(source: Source, dtype: torch.dtype, format: str = AS_STORED) -> A
     return model
 
 
-def _is_quantized(model: torch.nn.Module) -> bool:
-    return any(isinstance(parameter, QuantTensor) for parameter in model.parameters())
+def formats_of(model: torch.nn.Module) -> Counter[str]:
+    """How many weights each quantized format holds."""
+    weights: Counter[str] = Counter()
+    for parameter in model.parameters():
+        if isinstance(parameter, QuantTensor):
+            weights[parameter.format] += parameter.numel()
+    return weights
 
 
 def _check_quantized(model: torch.nn.Module, source: Source, format: str) -> None:
-    if not _is_quantized(model):
+    weights = formats_of(model)
+    if not weights:
         raise ValueError(f"{source} has no Linear layer or expert that {format} can hold")
+    total = sum(parameter.numel() for parameter in model.parameters())
+    weights["floating point"] = total - weights.total()
+    if (most := weights.most_common(1)[0][0]) != format:
+        warnings.warn(
+            f"{weights[most] / total:.0%} of the weights are in {most}, and "
+            f"{weights[format] / total:.0%} in {format}",
+            stacklevel=1,
+        )
 
 
 def load_tokenizer(source: Source) -> Any:

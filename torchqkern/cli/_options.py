@@ -160,3 +160,9 @@ def add_model_options(parser: argparse.ArgumentParser, lists: bool = False) -> N
         metavar="N",
         help=f"the most tokens in one forward pass (default: {UBATCH})",
     )
+    group.add_argument(
+        "--no-optimize",
+        dest="optimize",
+        action="store_false",
+        help="run transformers' own layers, without torchqkern.hf.optimize_",
+    )

@@ -14,6 +14,7 @@ SETTINGS = {
     "type_k": "type_k",
     "type_v": "type_v",
     "n_ubatch": "n_ubatch",
+    "optimize": "optimize",
     "n_threads": "threads",
 }
 

@@ -6,7 +6,6 @@ import gc
 import json
 import statistics
 import time
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
@@ -18,7 +17,6 @@ import torch
 from torchqkern import _native
 from torchqkern._convert import parameter_bytes
 from torchqkern._info import __version__
-from torchqkern._tensor import QuantTensor
 from torchqkern.cli import _models, _options, _results
 from torchqkern.cli._console import markdown, mebibytes, progress
 from torchqkern.cli._engine import Engine, check_context, speed_up
@@ -108,11 +106,8 @@ def _samples(engine: Engine, test: Test, args: argparse.Namespace, bar: Any) -> 
 
 def _formats(model: Any) -> str:
     """The quantized formats, from the one that holds most weights down; or else the dtype."""
-    weights: Counter[str] = Counter()
-    for parameter in model.parameters():
-        if isinstance(parameter, QuantTensor):
-            weights[parameter.format] += parameter.numel()
-    return "+".join(name for name, _ in weights.most_common()) or _options.DTYPE_NAMES[model.dtype]
+    names = [name for name, _ in _models.formats_of(model).most_common()]
+    return "+".join(names) or _options.DTYPE_NAMES[model.dtype]
 
 
 def _rows(args: argparse.Namespace, sources: list[_models.Source]) -> Iterator[dict[str, Any]]:
@@ -129,7 +124,6 @@ def _rows(args: argparse.Namespace, sources: list[_models.Source]) -> Iterator[d
         for source, format, dtype in loads:
             model = _models.load_model(source, _options.DTYPES[dtype], format)
             check_context(model, max(test.context for test in tests), "the longest test")
-            speed_up(model)
             about = {
                 "build": f"torchqkern {__version__}, torch {torch.__version__}",
                 "cpu_info": _native.cpu_name(),
@@ -139,6 +133,7 @@ def _rows(args: argparse.Namespace, sources: list[_models.Source]) -> Iterator[d
                 "model_n_params": sum(p.numel() for p in model.parameters()),
                 "format": _formats(model) if format == _options.AS_STORED else format,
                 "dtype": dtype,
+                "optimize": speed_up(model, args.optimize),
             }
             for (type_k, type_v, ubatch, threads), test in runs:
                 torch.set_num_threads(threads)

@@ -171,7 +171,7 @@ def run(args: argparse.Namespace) -> int:
         if not ids:
             raise ValueError("the prompt makes no token")
         model = _models.load_model(source, _options.DTYPES[args.dtype], args.format)
-        speed_up(model)
+        speed_up(model, args.optimize)
         engine = Engine(model, args.cache_type_k, args.cache_type_v, args.ubatch_size)
         engine.check_ids(ids)
         _stream(engine, tokenizer, ids, args)

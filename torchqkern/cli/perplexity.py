@@ -111,7 +111,7 @@ def _summary(scores: Scores, has_base: bool) -> dict[str, float]:
 
 
 _REPORT = """\
-{tokens:,} tokens scored, in {chunks:,} chunks of {ctx_size:,}
+chunks: {chunks:,} of {ctx_size:,} tokens; tokens scored: {tokens:,}
 PPL = {ppl:.4f} +/- {ppl_error:.5f}"""
 _BASE_REPORT = """
 base PPL = {base_ppl:.4f} +/- {base_ppl_error:.5f}
@@ -132,7 +132,7 @@ def run(args: argparse.Namespace) -> int:
     ) -> Engine:
         model = _models.load_model(source, _options.DTYPES[args.dtype], format)
         check_context(model, args.ctx_size, "--ctx-size")
-        speed_up(model)
+        speed_up(model, args.optimize)
         engine = Engine(model, type_k, type_v, args.ubatch_size)
         engine.check_ids([int(chunks.max())])
         return engine
