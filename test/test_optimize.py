@@ -63,6 +63,7 @@ def test_each_architecture_gives_its_logits(model_type, format, fused_calls):
         ("llama", {"hidden_size": 36, "num_attention_heads": 6, "intermediate_size": 50}),
         ("phi3", {"partial_rotary_factor": 0.5}),
         ("qwen3_moe", {"num_experts": 11, "norm_topk_prob": False, "mlp_only_layers": [0]}),
+        ("gemma3_text", {"attn_logit_softcapping": 1.0}),  # which its attention does not apply
         ("gemma3_text", {"use_bidirectional_attention": True}),
     ],
 )
@@ -134,6 +135,32 @@ def test_changes_after_the_first_call_are_followed():
         assert relative_error(fast(IDS).logits, before) > 1e-3
 
 
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_quantizing_after_the_first_call_makes_the_halves_one_call_each(model_type):
+    _, fast = pair(model_type, None)
+    fast(IDS)
+    tq.quantize_(fast, "q4_0")
+    fast(IDS)
+    plan = fast.model.layers[0].forward.plan
+    assert plan.before is not None and plan.after is not None
+
+
+def test_a_cache_of_another_batch_size_is_refused_and_kept():
+    stock, fast = pair()
+    cache = QuantCache(fast.config, "f32", "f32")
+    fast(IDS[:, :9], cache=cache)
+    with pytest.raises(RuntimeError, match="the cache holds a batch of 2, and got one of 1"):
+        fast(IDS[:1, 9:], cache=cache)
+    assert relative_error(fast(IDS[:, 9:], cache=cache).logits, stock(IDS).logits[:, 9:]) < 1e-4
+
+
+@pytest.mark.parametrize("shape", [(2, 0), (0, 3)])
+def test_empty_input(shape):
+    _, fast = pair("mixtral")
+    logits = fast(torch.zeros(shape, dtype=torch.int64), cache=QuantCache(fast.config)).logits
+    assert logits.shape == (*shape, fast.config.vocab_size)
+
+
 def test_the_private_ops_refuse_parts_that_do_not_fit():
     _, fast = pair("mixtral", "q4_0")
     fast(IDS)
@@ -188,6 +215,44 @@ def test_hooks_still_run(part):
             lambda _, __, y: (2 * y[0], y[1]) if isinstance(y, tuple) else 2 * y
         )
     assert_agree(fast, stock)
+    assert relative_error(fast(IDS).logits, before) > 0.05
+
+
+def test_a_hook_that_takes_the_place_of_another_runs():
+    stock, fast = pair()
+    with fast.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None):
+        fast(IDS)
+    for model in (stock, fast):
+        model.model.layers[0].input_layernorm.register_forward_hook(lambda _, __, y: 2 * y)
+    assert_agree(fast, stock)
+
+
+@pytest.mark.parametrize("part", ["mlp", "mlp.up_proj"])
+def test_a_module_whose_class_changes_is_called(part):
+    stock, fast = pair()
+    fast(IDS)
+
+    class Doubled(type(stock.model.layers[0].get_submodule(part))):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    for model in (stock, fast):
+        model.model.layers[0].get_submodule(part).__class__ = Doubled
+    assert_agree(fast, stock)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "option", "part"),
+    [
+        ("phi3", "resid_pdrop", "resid_mlp_dropout"),
+        ("llama", "attention_dropout", "self_attn"),
+        ("mixtral", "router_jitter_noise", "mlp"),
+    ],
+)
+def test_a_part_in_training_mode_keeps_its_noise(model_type, option, part):
+    _, fast = pair(model_type, **{option: 0.5})
+    before = fast(IDS).logits
+    fast.model.layers[0].get_submodule(part).train()
     assert relative_error(fast(IDS).logits, before) > 0.05
 
 

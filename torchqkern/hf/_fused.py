@@ -44,6 +44,12 @@ def foreign_module(layer: nn.Module) -> tuple[str, nn.Module] | None:
     return None
 
 
+def _adds_noise(module: nn.Module, read: Reader) -> bool:
+    """A part can be in training mode while its layer is not, as for Monte Carlo dropout."""
+    amounts = (read(module, name) for name in ("p", "attention_dropout", "jitter_noise"))
+    return any(amounts) and read(module, "training")
+
+
 def _attend_cached(layer: QuantLayer, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
     """QuantLayer.update, then attention."""
     cache: Any = layer.cache
@@ -68,7 +74,11 @@ class Plan:
         # Once asked for any recording, transformers leaves idle hooks for all of them.
         hooks = {getattr(hook, "__name__", "") for m in modules for hook in read.hooks(m)}
         self.may_record = "output_capturing_hook" in hooks
-        self.is_possible = hooks <= {"output_capturing_hook"} and foreign_module(layer) is None
+        self.is_possible = (
+            hooks <= {"output_capturing_hook"}
+            and foreign_module(layer) is None
+            and not any(_adds_noise(module, read) for module in modules)
+        )
         if self.is_possible:
             try:
                 self._read_layer(layer)
@@ -80,7 +90,9 @@ class Plan:
         self.attention = attention = read(layer, "self_attn")
         self.block = read(layer, "mlp") or read(layer, "block_sparse_moe")
         self.index, self.head_dim = read(attention, "layer_idx"), read(attention, "head_dim")
-        softcap = read(attention, "attn_logit_softcapping")
+        # Gemma 3's attention has this attribute too, and does not apply it.
+        is_capped = attention.config.model_type == "gemma2"
+        softcap = read(attention, "attn_logit_softcapping") if is_capped else None
         self.logits = logit_options(self.head_dim, read(attention, "scaling"), softcap)
         self.scale = read(layer, "residual_multiplier", 1.0)
         projections = (read(attention, f"{name}_proj") for name in ("qkv", "q", "k", "v"))

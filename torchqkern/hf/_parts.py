@@ -33,12 +33,17 @@ class Reader:
         self._places: list[dict[str, Any]] = []
         self._names: list[str] = []
         self._values: list[Any] = []
+        self._modules: list[nn.Module] = []
+        self._classes: list[type] = []  # quantize_ changes them in place
         self._hooks: list[dict[int, Any]] = []
-        self._hook_count = 0
+        self._hook_counts: list[int] = []
 
     def is_current(self) -> bool:
-        same = map(is_, map(dict.get, self._places, self._names), self._values)
-        return all(same) and sum(map(len, self._hooks)) == self._hook_count
+        return (
+            all(map(is_, map(dict.get, self._places, self._names), self._values))
+            and list(map(type, self._modules)) == self._classes
+            and list(map(len, self._hooks)) == self._hook_counts
+        )
 
     def __call__(self, holder: Any, name: str, default: Any = None) -> Any:
         """The attribute, parameter or submodule of this name."""
@@ -52,11 +57,13 @@ class Reader:
         return getattr(type(holder), name, default)
 
     def hooks(self, module: nn.Module) -> list[Any]:
-        """All that a call of the module would run beside its class's forward."""
+        """All that a call of the module would run beside its class's forward. Notes the class."""
         tables = [module._forward_pre_hooks, module._forward_hooks]
         if self._watch(vars(module), "forward"):
+            self._modules.append(module)
+            self._classes.append(type(module))
             self._hooks += tables
-            self._hook_count += sum(map(len, tables))
+            self._hook_counts += map(len, tables)
         found = [vars(module).get("forward"), *tables[0].values(), *tables[1].values()]
         return [hook for hook in found if hook is not None]
 
@@ -105,7 +112,7 @@ class Parts:
             self.norm(module)
 
     def projection(self, module: nn.Module, name: str = "weight") -> None:
-        if type(module) not in (QuantLinear, TransformersExperts) or self.read.hooks(module):
+        if self.read.hooks(module) or type(module) not in (QuantLinear, TransformersExperts):
             raise NotNative
         weight, activations = self.read(module, name), self.read(module, "activations")
         if activations not in (None, "int8", "float"):

@@ -145,6 +145,8 @@ Tensor appended(Tensor cache, const Tensor& rows, const Text& format, int64_t fi
   constexpr const char* kShape = "(batch, kv heads, positions, row)";
   check_rank(cache, "a cache", 4, kShape);
   check_rank(rows, "new rows", 4, kShape);
+  TQ_CHECK(rows.size(0) == cache.size(0), "the cache holds a batch of ", cache.size(0),
+           ", and got one of ", rows.size(0));
   const int64_t count = rows.size(2);
   TQ_CHECK(first >= 0 && first <= at && at <= cache.size(2) - count, "a cache must have room for ",
            count, " rows at ", at, ", which is not before ", first);
