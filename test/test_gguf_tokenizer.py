@@ -45,23 +45,36 @@ def test_an_unnamed_word_splitter_warns(tmp_path):
         tokenizer_of(tmp_path, pre=None)
 
 
+def sentencepiece_of(tmp_path, architecture="llama", **keys):
+    octets = [f"<0x{byte:02X}>" for byte in range(256)]
+    words = ["ab", "▁a", "▁ab", "▁", "a", "b"]
+    return tokenizer_of(
+        tmp_path,
+        {"general.architecture": architecture},
+        model="llama",
+        tokens=["<unk>", "<s>", "</s>", "<|user|>", *octets, *words],
+        scores=[0.0] * 260 + [-float(rank) for rank in range(len(words))],
+        token_type=[2, 3, 3, 3] + [6] * 256 + [1] * len(words),
+        bos_token_id=1,
+        eos_token_id=2,
+        **keys,
+    )
+
+
+@pytest.mark.parametrize(("architecture", "gap"), [("phi3", []), ("llama", ["▁", "<0x0A>"])])
+def test_phi_3_alone_drops_white_space_after_a_control(architecture, gap, tmp_path):
+    tokenizer = sentencepiece_of(tmp_path, architecture, add_bos_token=False)
+    for control in ("<|user|>", "</s>"):
+        assert pieces(tokenizer, f"{control}\n") == [control, *gap]
+    assert pieces(tokenizer, "<s>\n") == ["<s>", "▁", "<0x0A>"]
+    assert tokenizer.decode(tokenizer("<|user|>a").input_ids, skip_special_tokens=True) == "a"
+
+
 @pytest.mark.parametrize(
     ("prefix", "expected"), [(None, ["▁ab", "▁", "▁a"]), (False, ["ab", "▁", "▁a"])]
 )
 def test_sentencepiece(prefix, expected, tmp_path):
-    octets = [f"<0x{byte:02X}>" for byte in range(256)]
-    words = ["ab", "▁a", "▁ab", "▁", "a", "b"]
-    tokenizer = tokenizer_of(
-        tmp_path,
-        {"general.architecture": "llama"},
-        model="llama",
-        tokens=["<unk>", "<s>", "</s>", *octets, *words],
-        scores=[0.0] * 259 + [-float(rank) for rank in range(len(words))],
-        token_type=[2, 3, 3] + [6] * 256 + [1] * len(words),
-        bos_token_id=1,
-        eos_token_id=2,
-        add_space_prefix=prefix,
-    )
+    tokenizer = sentencepiece_of(tmp_path, add_space_prefix=prefix)
     assert pieces(tokenizer, "ab  a\n") == ["<s>", *expected, "<0x0A>"]
     for text in ("ab é", " a"):
         assert tokenizer.decode(tokenizer(text).input_ids, skip_special_tokens=True) == text

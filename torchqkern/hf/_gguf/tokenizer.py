@@ -7,7 +7,7 @@ transformers builds it. What is added here is what llama.cpp knows from the name
 import warnings
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.integrations.gguf import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
@@ -105,6 +105,14 @@ def _set_space_prefix(backend: Tokenizer, prefix: bool) -> None:
     backend.decoder = decoders.Sequence(undo + [decoders.Strip(" ", left=1)] * prefix)
 
 
+def _strip_after_controls(backend: Tokenizer) -> None:
+    """Phi-3 never sees the line ends that its chat template writes after them."""
+    for token in backend.get_added_tokens_decoder().values():
+        strips = token.content not in ("<unk>", "<s>", "<|endoftext|>")
+        options = {"rstrip": strips, "normalized": False, "special": token.special}
+        backend.add_tokens([AddedToken(token.content, **options)])
+
+
 def load_tokenizer(file: GgufFile) -> PreTrainedTokenizerFast:
     vocabulary = _vocabulary(file)
     architecture = file.get("general.architecture", str)
@@ -119,6 +127,8 @@ def load_tokenizer(file: GgufFile) -> PreTrainedTokenizerFast:
         _set_word_splits(file, backend, splits)
     elif not architecture.startswith("gemma"):
         _set_space_prefix(backend, file.get("tokenizer.ggml.add_space_prefix", bool, True))
+    if sentencepiece and architecture == "phi3":
+        _strip_after_controls(backend)
 
     tokens = vocabulary["tokens"]
     ids = {name: _token_id(file, key, len(tokens)) for name, key in _SPECIAL_KEYS.items()}
