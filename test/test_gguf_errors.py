@@ -175,6 +175,8 @@ def test_bad_arguments(path):
     assert_refused(path.with_name("other.gguf"), "does not exist")
     with pytest.raises(TypeError, match="dtype must be float32, bfloat16 or float16"):
         load_gguf(path, torch.int8)
+    with pytest.raises(TypeError, match="got 'bfloat16'"):
+        load_gguf(path, "bfloat16")
     with pytest.raises(TypeError, match="path must be a str or a path"):
         load_gguf(3)
     with pytest.raises(ValueError, match="revision is for a hub repository"):

@@ -33,7 +33,8 @@ def outside_inference_mode() -> AbstractContextManager[Any]:
 
 def check_dtype(dtype: torch.dtype, name: str) -> None:
     if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
+        got = dtype if isinstance(dtype, torch.dtype) else f"{dtype!r}, which is no torch.dtype"
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {got}")
 
 
 def check_plain(value: object, name: str) -> None:
