@@ -17,9 +17,17 @@ namespace tq::cpu::test {
 using Bytes = std::vector<uint8_t>;
 using Doubles = std::vector<double>;
 
+inline constexpr DType kDTypes[] = {DType::f32, DType::bf16, DType::f16};
+
 inline std::mt19937 generator;
 inline std::string current_case;
-inline int widest_fork = 0;
+inline int cases = 0, widest_fork = 0;
+
+inline void begin_case(const std::string& name, std::initializer_list<int64_t> numbers) {
+  current_case = name;
+  for (const int64_t n : numbers) current_case += " " + std::to_string(n);
+  ++cases;
+}
 
 inline void require(bool condition, const char* what) {
   if (condition) return;
@@ -119,6 +127,15 @@ struct RandomWeight {
   }
 };
 
+inline double relative_error(const Doubles& actual, const Doubles& expected) {
+  double error = 0, size = 0;
+  for (size_t i = 0; const double value : actual) {
+    error += std::pow(value - expected[i], 2);
+    size += std::pow(expected[i++], 2);
+  }
+  return error == 0 ? 0 : std::sqrt(error / size);
+}
+
 // Calls run(machine, y) at two thread counts, and checks both outputs. The Python tests hold the
 // kernels to their exact bounds; these are loose enough for any random draw.
 template <class Run>
@@ -128,13 +145,8 @@ void check_output(const Doubles& expected, DType dtype, bool int8, const Run& ru
   with_fresh_scratch([&] { run(machine_with(64), shared.data()); });
   require(alone.bytes == shared.bytes, "the result depends on the number of threads");
 
-  double error = 0, size = 0;
-  for (size_t i = 0; const double value : alone.values()) {
-    error += std::pow(value - expected[i], 2);
-    size += std::pow(expected[i++], 2);
-  }
   const double bound = int8 ? 8e-2 : dtype == DType::f32 ? 1e-5 : 5e-3;
-  require(std::sqrt(error) <= bound * std::sqrt(size), "the result is wrong");
+  require(relative_error(alone.values(), expected) <= bound, "the result is wrong");
 }
 
 }  // namespace tq::cpu::test

@@ -1,33 +1,20 @@
 // Runs every kernel of one instruction set through the drivers, without torch.
-// Usage: harness ISA linear|moe|threads. Prints the number of cases that it ran.
+// Usage: harness ISA SUITE. Prints the number of cases that it ran.
 #include <algorithm>
 
 #include "cpu/linear.h"
 #include "cpu/moe.h"
 #include "fixtures.h"
-
-// The quantizers have a sanitizer test of their own, and are not linked into this one.
-#define TQ_NO_ENCODER(isa)                                                        \
-  namespace tq::isa {                                                             \
-  void encode_blocks(FormatId, const float*, int64_t, uint8_t*) { std::abort(); } \
-  }
-TQ_NO_ENCODER(portable)
-TQ_NO_ENCODER(avx2)
-TQ_NO_ENCODER(avx512)
+#include "suites.h"
 
 namespace tq::cpu::test {
 namespace {
 
-constexpr DType kDTypes[] = {DType::f32, DType::bf16, DType::f16};
 constexpr int kExperts = 3;
-int cases = 0;
 
 void begin_case(const char* op, const RandomWeight& w, int64_t tokens, DType dtype, bool int8) {
-  current_case = std::string(op) + " " + std::string(w.stack.format.name);
-  for (const int64_t n : {w.stack.rows, w.stack.columns, tokens, int64_t(dtype), int64_t(int8)}) {
-    current_case += " " + std::to_string(n);
-  }
-  ++cases;
+  test::begin_case(op + (" " + std::string(w.stack.format.name)),
+                   {w.stack.rows, w.stack.columns, tokens, int64_t(dtype), int8});
 }
 
 void check_linear(const RandomWeight& w, int64_t tokens, DType dtype, bool int8) {
@@ -198,6 +185,9 @@ int main(int count, char** arguments) {
   const std::string suite = arguments[2];
   if (suite == "linear") std::ranges::for_each(tq::kFormats, run_linear);
   if (suite == "moe") run_moe();
+  if (suite == "attention") run_attention();
+  if (suite == "kv_rows") run_kv_rows();
+  if (suite == "layer") run_layer();
   if (suite == "threads") run_threads();
   std::printf("%d\n", cases);
 }

@@ -17,22 +17,25 @@ from torchqkern import _native
 
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread"]
 SANITIZE += ["-fno-sanitize=null,vptr"]  # ASan finds those too, and they double the code
-COMPILE = [*CXX, "-std=c++20", "-O0", "-Dalways_inline=", f"-I{CSRC}", *SANITIZE, "-c"]
+NO_INLINING = ["-O0", "-Dalways_inline=unused"]  # SIMDe needs the name of some attribute there
+COMPILE = [*CXX, "-std=c++20", *NO_INLINING, f"-I{CSRC}", *SANITIZE, "-c"]
 DRIVERS = ["isa", "linear", "moe", "multiplier", "repack", "routing"]
-KERNELS = ["ggml_kernels", "fpx_kernels", "table"]
+DRIVERS += ["attention/attention", "attention/kernel_table", "attention/kv_rows", "layer/steps"]
+DRIVERS += ["quantize/fpx", "quantize/quantizer"]
+HARNESS = ["harness", "attention", "layer"]
 
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     folder = tmp_path_factory.mktemp("native")
     units = {
-        f"{name}.{isa}.o": [CSRC / f"cpu/kernels/{name}.cpp", *flags]
-        for name in KERNELS
+        f"{source.parent.name}_{source.stem}.{isa}.o": [source, *flags]
+        for source in sorted(CSRC.glob("cpu/kernels/**/*.cpp"))
         for isa, flags in COMPILER_FLAGS.items()
     }
-    units |= {f"{name}.o": [CSRC / f"cpu/{name}.cpp"] for name in DRIVERS}
+    units |= {f"{Path(name).name}.o": [CSRC / f"cpu/{name}.cpp"] for name in DRIVERS}
     units["isa.o"] += DETECTION_FLAGS
-    units["harness.o"] = [Path(__file__).with_name("harness.cpp")]
+    units |= {f"test_{name}.o": [Path(__file__).with_name(f"{name}.cpp")] for name in HARNESS}
 
     def compile_unit(name):
         subprocess.run([*COMPILE, *units[name], "-o", folder / name], check=True)
@@ -50,7 +53,7 @@ def run(build, isa, suite):
 
 
 @every_isa
-@pytest.mark.parametrize("suite", ["linear", "moe"])
+@pytest.mark.parametrize("suite", ["linear", "moe", "attention", "kv_rows", "layer"])
 def test_kernels_are_clean(build, isa, suite):
     run(build, isa, suite)
 
