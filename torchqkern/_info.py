@@ -20,7 +20,10 @@ def info() -> dict[str, Any]:
             "isa": _native.cpu_isa(),
             "isas": _native.cpu_isas(),
             "threads": torch.get_num_threads(),
-            "checked_on": "AMD EPYC (Zen 5): portable, avx2, avx512",
+            "checked_on": (
+                "AMD EPYC: portable and avx2; avx512 on Zen 5 for linear and MoE, and under "
+                "emulation only for attention and the fused layers"
+            ),
         },
         "cuda": _cuda.describe(),
         "formats": {"ggml": list(GGML), "fpx": list(FPX), "kv": list(KV)},
