@@ -98,6 +98,18 @@ def test_results_do_not_depend_on_the_thread_count(format, activations, isa):
     assert_same(results[2], results[0])
 
 
+@both_kinds
+def test_bands_of_tiles_give_the_bits_of_single_tiles(format, isa):
+    """One thread takes this weight in bands, and seven take it a tile at a time."""
+    weight, values = random_weight(format, 1100, 1120)
+    x, bias = torch.randn(250, 1120), torch.randn(1100)
+    with threads(1):
+        y = tq.linear(x, weight, bias)
+    assert_near(y, x.double() @ values.T + bias, "int8")
+    with threads(7):
+        assert_same(tq.linear(x, weight, bias), y)
+
+
 @pytest.mark.parametrize(("format", "default"), [("q4_k", "int8"), ("fp6_e3m2", "float")])
 def test_the_default_mode_depends_on_the_format(format, default):
     weight, _ = random_weight(format, 16, 256)

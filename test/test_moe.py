@@ -132,6 +132,18 @@ def test_a_long_prompt_at_any_thread_count(format, isa):
 
 
 @both_kinds
+def test_a_wide_busy_expert_is_taken_in_bands(format, isa):
+    weights = gaussian(format, 1, 2 * 1120, 1056), gaussian(format, 1, 1056, 1120)
+    x, ids, router = torch.randn(200, 1056), torch.zeros(200, 1).long(), torch.ones(200, 1)
+    with threads(1):
+        y = tq.moe_ffn(x, *weights, ids, router, activations="float")
+    expected = expected_ffn(x[-9:], *weights, ids[-9:], router[-9:])
+    assert_near(y[-9:], expected, "float", FFN_SLACK)
+    with threads(7):
+        assert_same(tq.moe_ffn(x, *weights, ids, router, activations="float"), y)
+
+
+@both_kinds
 def test_strided_input_gives_the_contiguous_result(format):
     gate_up, down = gaussian(format, 4, 64, 32), gaussian(format, 4, 32, 32)
     dense = torch.randn(9, 32), *routing(9), torch.randn(4, 64), torch.randn(4, 32)

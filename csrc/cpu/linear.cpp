@@ -30,7 +30,7 @@ void run_batch(const Machine& machine, const Linear& problem, const Multiplier& 
   const bool decode = multiplier.decodes(count);
   const double work = multiplier.work(weight.rows, count);
   const int threads = useful_threads(machine.threads, work);
-  const int grain = multiplier.row_grain(decode, weight.rows / threads);
+  const int grain = multiplier.row_grain(count, weight.rows / threads);
   const int64_t tiles = ceil_div(weight.rows, grain);
   const int64_t spans = decode ? 1 : span_count(multiplier, count, tiles, threads);
   const Rows y{problem.y, weight.rows, problem.dtype};

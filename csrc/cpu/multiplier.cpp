@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 namespace tq::cpu {
 namespace {
@@ -139,43 +140,60 @@ void Multiplier::decode_panels(const Output& output, int64_t top, int panels, To
   }
 }
 
-// Expands each chunk into L1 and runs all the tokens past it. Meanwhile the kernels fetch the next
-// chunk, or the start of the next tile, so that memory and arithmetic overlap even at few tokens.
-// Sums are written as soon as they are whole, so that those stores overlap with arithmetic too.
-void Multiplier::prefill_tile(const Output& output, int64_t top, int panels, Tokens tokens,
-                              Span span) const {
-  alignas(64) float sums[kMaxSpanTokens * kMaxTileRows];
-  std::memset(sums, 0, sizeof(float) * span.count * tile_rows());
-  const TileWriter writer(*this, output, top, tile_rows());
-  if (chunks_ == 0) return writer.write(sums, 0, span.count);
-
+// Expands one chunk of a tile into L1 and runs all the tokens past it. Meanwhile the kernels fetch
+// the packed bytes at `next`, so that memory and arithmetic overlap even at few tokens. Sums are
+// written as soon as they are whole, so that those stores overlap with arithmetic too.
+void Multiplier::prefill_chunk(const Output& output, int64_t top, int64_t chunk, uintptr_t next,
+                               Tokens tokens, Span span, float* sums) const {
+  const int panels = panel_count(std::min<int64_t>(tile_rows(), output.end_row - top));
   const uint8_t* tile = output.layer.weight.packed + top / kPanelRows * panel_bytes_;
+  const uint8_t* sources[kMaxTilePanels];
+  for (int p = 0; p < product_.tile_panels; ++p) {
+    // A tile that lacks a panel repeats its last, and nobody reads those sums.
+    sources[p] = tile + std::min(p, panels - 1) * panel_bytes_ + chunk * chunk_bytes_;
+  }
+  const int blocks = blocks_in(chunk);
+  Lookahead ahead{next, panel_bytes_, 1};
+  const uintptr_t end = next + chunk_bytes_;
   alignas(64) uint8_t expanded[kMaxExpandedBytes];
+  product_.expand(sources, blocks, expanded, ahead);
+
+  std::optional<TileWriter> writer;
+  if (chunk + 1 == chunks_) writer.emplace(*this, output, top, tile_rows());
   const int calls = ceil_div(span.count, product_.tile_tokens);
   const int fewest = span.count / calls, longer_calls = span.count % calls;
+  const int intervals = calls * (blocks * product_.block / kFetchInterval);
+  const int pace = ceil_div(end - std::min(ahead.address, end), 64 * intervals);
+  for (int call = 0, token = 0; call < calls; ++call) {
+    const int taken = fewest + (call < longer_calls);
+    ahead.lines = ahead.address < end ? pace : 0;
+    product_.prefill[taken - 1](expanded, blocks, chunk_of(tokens, chunk, span.first + token),
+                                sums + token * tile_rows(), ahead);
+    if (writer) writer->write(sums, token, taken);
+    token += taken;
+  }
+}
 
+// Takes the tiles of a band through each chunk in turn, so that all but the first find that chunk
+// of the tokens in L2.
+void Multiplier::prefill_band(const Output& output, int64_t top, int panels, Tokens tokens,
+                              Span span) const {
+  const int tiles = ceil_div(panels, product_.tile_panels), tile_sums = span.count * tile_rows();
+  alignas(64) float sums[kMaxSpanTokens * kBandRows];
+  std::memset(sums, 0, sizeof(float) * tiles * tile_sums);
+  const auto band =
+      reinterpret_cast<uintptr_t>(output.layer.weight.packed) + top / kPanelRows * panel_bytes_;
+  const int64_t tile_bytes = product_.tile_panels * panel_bytes_;
+  for (int t = 0; t < tiles && chunks_ == 0; ++t) {
+    TileWriter(*this, output, top + t * tile_rows(), tile_rows()).write(sums, 0, span.count);
+  }
   for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-    const bool last = chunk + 1 == chunks_;
-    const int blocks = blocks_in(chunk);
-    const uint8_t* sources[kMaxTilePanels];
-    for (int p = 0; p < product_.tile_panels; ++p) {
-      // A tile that lacks a panel repeats its last, and nobody reads those sums.
-      sources[p] = tile + std::min(p, panels - 1) * panel_bytes_ + chunk * chunk_bytes_;
-    }
-    const int64_t next = last ? product_.tile_panels * panel_bytes_ : (chunk + 1) * chunk_bytes_;
-    Lookahead ahead{reinterpret_cast<uintptr_t>(tile) + next, panel_bytes_, 1};
-    const uintptr_t end = ahead.address + chunk_bytes_;
-    product_.expand(sources, blocks, expanded, ahead);
-
-    const int intervals = calls * (blocks * product_.block / kFetchInterval);
-    const int pace = ceil_div(end - std::min(ahead.address, end), 64 * intervals);
-    for (int call = 0, token = 0; call < calls; ++call) {
-      const int taken = fewest + (call < longer_calls);
-      ahead.lines = ahead.address < end ? pace : 0;
-      product_.prefill[taken - 1](expanded, blocks, chunk_of(tokens, chunk, span.first + token),
-                                  sums + token * tile_rows(), ahead);
-      if (last) writer.write(sums, token, taken);
-      token += taken;
+    for (int t = 0; t < tiles; ++t) {
+      int64_t next = (t + 1) * tile_bytes + chunk * chunk_bytes_;
+      if (t + 1 == tiles)
+        next = chunk + 1 < chunks_ ? (chunk + 1) * chunk_bytes_ : tiles * tile_bytes;
+      prefill_chunk(output, top + t * tile_rows(), chunk, band + next, tokens, span,
+                    sums + t * tile_sums);
     }
   }
 }
@@ -183,13 +201,13 @@ void Multiplier::prefill_tile(const Output& output, int64_t top, int panels, Tok
 void Multiplier::project(const Layer& layer, int64_t row, int64_t rows, Tokens tokens, Span span,
                          Rows y) const {
   const Output output{layer, row, row + rows, y};
-  const int height = span.decode ? kDecodeRows : tile_rows();
+  const int height = span.decode ? kDecodeRows : band_rows(span.count);
   for (int64_t top = row - row % kPanelRows; top < output.end_row; top += height) {
     const int panels = panel_count(std::min<int64_t>(height, output.end_row - top));
     if (span.decode) {
       decode_panels(output, top, panels, tokens, span);
     } else {
-      prefill_tile(output, top, panels, tokens, span);
+      prefill_band(output, top, panels, tokens, span);
     }
   }
 }

@@ -53,6 +53,10 @@ inline constexpr int kMaxSpanTokens = 256;
 // Decode takes this many rows side by side, a panel for each of its streams.
 inline constexpr int kDecodeRows = kStreams * kPanelRows;
 
+// Prefill takes this many rows through a chunk together, when the tokens outgrow kTokenCacheBytes.
+inline constexpr int kBandRows = 128;
+inline constexpr int64_t kTokenCacheBytes = 256 << 10;
+
 struct Span {
   int64_t first;
   int count;
@@ -69,9 +73,9 @@ class Multiplier {
   int tile_tokens() const { return product_.tile_tokens; }
   int64_t token_bytes() const { return chunks_ * product_.token_bytes; }
   bool decodes(int64_t tokens) const { return tokens <= product_.decode_tokens; }
-  // Where best to cut ranges of rows, when each thread has about `share` rows to do.
-  int row_grain(bool decode, int64_t share) const {
-    if (!decode) return tile_rows();
+  // Where best to cut ranges of rows for a span, when each thread has about `share` rows to do.
+  int row_grain(int64_t tokens, int64_t share) const {
+    if (!decodes(tokens)) return share >= 8 * kBandRows ? band_rows(tokens) : tile_rows();
     return share >= 2 * kDecodeRows ? kDecodeRows : kPanelRows;
   }
   // Whether `other`, which has as many columns, can read the tokens that this one prepares.
@@ -95,6 +99,9 @@ class Multiplier {
   class TileWriter;
 
   int tile_rows() const { return product_.tile_panels * kPanelRows; }
+  int band_rows(int64_t tokens) const {
+    return tokens * token_bytes() > kTokenCacheBytes ? kBandRows : tile_rows();
+  }
   int blocks_in(int64_t chunk) const { return chunk + 1 < chunks_ ? chunk_blocks_ : last_blocks_; }
   uint8_t* chunk_of(Tokens tokens, int64_t chunk, int64_t index) const {
     return tokens.data + (chunk * tokens.count + index) * product_.token_bytes;
@@ -102,7 +109,9 @@ class Multiplier {
   void prepare(const void* x, Tokens tokens, int64_t index) const;
   Streams streams_after(const uint8_t* first, int panels, int64_t chunk, int panel) const;
   void decode_panels(const Output& output, int64_t top, int panels, Tokens tokens, Span span) const;
-  void prefill_tile(const Output& output, int64_t top, int panels, Tokens tokens, Span span) const;
+  void prefill_chunk(const Output& output, int64_t top, int64_t chunk, uintptr_t next,
+                     Tokens tokens, Span span, float* sums) const;
+  void prefill_band(const Output& output, int64_t top, int panels, Tokens tokens, Span span) const;
 
   const KernelTable& kernels_;
   DType input_;

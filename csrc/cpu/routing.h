@@ -68,7 +68,7 @@ void for_each_product(const Threads& threads, const Multiplier& multiplier, cons
   cuts.reserve(window.groups.size());
   int64_t tasks = 0;
   for (const Group& group : window.groups) {
-    const int grain = multiplier.row_grain(multiplier.decodes(group.count), share);
+    const int grain = multiplier.row_grain(group.count, share);
     const int64_t grains = task_work / std::max(1.0, multiplier.work(grain, group.count));
     cuts.push_back({tasks, std::max<int64_t>(grains, 1) * grain});
     tasks += ceil_div(rows, cuts.back().task_rows);
