@@ -18,7 +18,6 @@ from torchqkern import _formats
 
 MODELS = {"gemma2-9b": Heads(16, 8, 256), "gemma2-27b": Heads(32, 16, 128)}
 TORCH_PEERS = ["eager", "sdpa"]
-PEER_TOLERANCE = 5e-2  # ggml quantizes the queries, and sums FP16 values in FP16
 
 
 def torch_calls(peer: str, case: Case) -> Calls:
@@ -30,7 +29,7 @@ def torch_calls(peer: str, case: Case) -> Calls:
         is_causal = query.shape[2] > 1
         attend = partial(F.scaled_dot_product_attention, is_causal=is_causal, enable_gqa=True)
     calls = [partial(attend, query, *case.floats(query.dtype)) for _ in range(case.copies)]
-    case.check(peer, calls[0](), SOFTCAP if peer == "eager" else None, PEER_TOLERANCE)
+    case.check(peer, calls[0](), SOFTCAP if peer == "eager" else None, product.PEER_TOLERANCE)
     return calls
 
 
@@ -44,7 +43,7 @@ def row_for(
             caches = [case.stored()] * case.copies
             calls = library.attentions(scope, case.query[0], caches, case.cache.key_format, SOFTCAP)
             result = calls[0].result((1, queries, heads, dim)).transpose(1, 2)
-            case.check(name, result, SOFTCAP, PEER_TOLERANCE)
+            case.check(name, result, SOFTCAP, product.PEER_TOLERANCE)
             contenders[name] = calls
         work = case.cache.nbytes, case.multiply_adds
         return product.measure(contenders, ceilings, args.seconds, "float", *work)

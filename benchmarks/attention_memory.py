@@ -7,7 +7,7 @@ from torch import Tensor
 
 import torchqkern as tq
 from benchmarks import options
-from benchmarks.moe_scaling import ScratchMeter
+from benchmarks.memory import ScratchMeter
 from benchmarks.report import Report
 
 HEADS, KV_HEADS, HEAD_DIM = 2, 1, 128

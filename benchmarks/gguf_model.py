@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from benchmarks import options
+from benchmarks.memory import ScratchMeter
 from benchmarks.model import DEFAULT_TEXT
-from benchmarks.moe_scaling import ScratchMeter
 from benchmarks.report import Report
 from benchmarks.timing import Calls, check, race
 from torchqkern._convert import parameter_bytes

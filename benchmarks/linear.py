@@ -63,7 +63,9 @@ def rows_for(
             with ExitStack() as scope:
                 for name, (library, tensors) in layouts.items():
                     products = library.products(scope, x, [(tensor, None) for tensor in tensors])
-                    check(name, products[0].result(expected.shape), expected, product.TOLERANCE)
+                    check(
+                        name, products[0].result(expected.shape), expected, product.PEER_TOLERANCE
+                    )
                     contenders[name] = products
                 work = first.nbytes, tokens * math.prod(shape)
                 row = product.measure(contenders, ceilings, args.seconds, activations, *work)

@@ -68,7 +68,9 @@ def rows_for(
             with ExitStack() as scope:
                 for name, (library, tensor) in layouts.items():
                     products = library.products(scope, x, [(tensor, ids) for ids in routings])
-                    check(name, products[0].result(expected.shape), expected, product.TOLERANCE)
+                    check(
+                        name, products[0].result(expected.shape), expected, product.PEER_TOLERANCE
+                    )
                     contenders[name] = products
                 bytes_read = ours.nbytes / experts.count * len(routings[0].unique())
                 work = bytes_read, expected.numel() * sizes[1]

@@ -1,48 +1,19 @@
 """Shows how the time and the scratch memory of tq.moe_ffn grow with the prompt. Needs glibc."""
 
-import ctypes
-import re
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
 import torchqkern as tq
 from benchmarks import options
+from benchmarks.memory import ScratchMeter
 from benchmarks.moe import MODELS, Experts
 from benchmarks.report import Report
 from benchmarks.timing import check, race
 from benchmarks.weights import RandomWeight
 
 CHECKED_TOKENS = 64
-
-
-def _status_bytes(field: str) -> int:
-    (kib,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(kib) << 10
-
-
-class ScratchMeter:
-    """Counts from its creation, so that memory which an earlier call kept for reuse shows too."""
-
-    def __init__(self) -> None:
-        self._restart()
-        self._before = _status_bytes("VmRSS")
-
-    def _restart(self) -> None:
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # resets this process's VmHWM
-
-    def highest(self) -> int:
-        return _status_bytes("VmHWM") - self._before
-
-    def peak(self, call: Callable[[], torch.Tensor]) -> int:
-        """The most resident memory during `call`, less its output."""
-        self._restart()
-        output = call()
-        return self.highest() - output.nbytes
 
 
 def rows_for(

@@ -10,20 +10,10 @@ import torch
 
 import torchqkern as tq
 from benchmarks.ggml import Ggml
-from torchqkern import _formats, _native
+from torchqkern import _native
+from torchqkern.cli._options import integer, weight_format
 
-
-def positive(text: str) -> int:
-    if not text.isdigit() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
-    return int(text)
-
-
-def format_name(text: str) -> str:
-    try:
-        return _formats.lookup(text).name
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+positive, format_name = integer(1), weight_format
 
 
 def _library(text: str) -> tuple[str, Path]:

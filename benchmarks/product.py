@@ -7,6 +7,8 @@ from benchmarks.timing import Calls
 
 OURS = "ours"
 TOLERANCE = 2e-2  # for int8 activations, rounded in blocks of up to 256
+# Peers also round weights again, quantize attention's queries, or sum in FP16.
+PEER_TOLERANCE = 5e-2
 
 
 def columns(peers: Iterable[str]) -> dict[str, str]:

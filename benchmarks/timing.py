@@ -11,6 +11,7 @@ import torch
 Calls = Sequence[Callable[[], object]]
 
 MIN_ROUNDS = 5
+SLOW_ROUNDS, SLOW_SECONDS = 3, 12  # fewer will do, once they have taken this long
 SAMPLE_SECONDS = 0.005
 
 
@@ -32,8 +33,12 @@ def check(name: str, result: torch.Tensor, expected: torch.Tensor, tolerance: fl
         raise SystemExit(f"{name} is wrong: relative error {error:.3g}, above {tolerance}")
 
 
+def _goes_on(rounds: int, elapsed: float, seconds: float) -> bool:
+    return elapsed < seconds or rounds < (MIN_ROUNDS if elapsed < SLOW_SECONDS else SLOW_ROUNDS)
+
+
 def race(contenders: Mapping[str, Calls], seconds: float) -> dict[str, Timing]:
-    """Takes one sample of each contender a round, for `seconds` and at least MIN_ROUNDS rounds.
+    """Takes one sample of each contender a round, for `seconds` and a least number of rounds.
 
     A sample makes the contender's next calls for about SAMPLE_SECONDS, and no call twice: weights
     are read again only after all the other contenders have been through the cache.
@@ -41,8 +46,8 @@ def race(contenders: Mapping[str, Calls], seconds: float) -> dict[str, Timing]:
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     made = dict.fromkeys(contenders, 0)
     order = list(contenders)
-    deadline = time.perf_counter() + seconds
-    while len(samples[order[0]]) < MIN_ROUNDS or time.perf_counter() < deadline:
+    began = time.perf_counter()
+    while _goes_on(len(samples[order[0]]), time.perf_counter() - began, seconds):
         for name in order:
             calls, count, elapsed = contenders[name], 0, 0.0
             start = time.perf_counter()
