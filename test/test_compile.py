@@ -81,7 +81,7 @@ def samples(format, device, k=256):
 
 
 def test_every_op_has_a_sample():
-    names = {name for name in torch._C._dispatch_get_all_op_names() if "torchqkern::" in name}
+    names = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("torchqkern::")}
     assert names >= {f"torchqkern::{name}" for name in samples("q4_0", torch.device("cpu"))}
     assert len(names) == len(samples("q4_0", torch.device("cpu")))
 
