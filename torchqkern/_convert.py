@@ -1,6 +1,6 @@
 """quantize_: quantizes the layers of a model in place."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -54,6 +54,15 @@ class QuantizeReport:
 
 def _size(nbytes: int) -> str:
     return f"{nbytes / 1e6:,.1f} MB" if nbytes >= 1e6 else f"{nbytes / 1e3:.1f} kB"
+
+
+def formats_of(model: nn.Module) -> Counter[str]:
+    """How many weights each quantized format holds."""
+    weights: Counter[str] = Counter()
+    for parameter in model.parameters():
+        if isinstance(parameter, QuantTensor):
+            weights[parameter.format] += parameter.numel()
+    return weights
 
 
 def parameter_bytes(model: nn.Module) -> int:

@@ -211,6 +211,11 @@ class KVCache:
             self._move(kept, wanted)
         return kept
 
+    def _advance(self, count: int, kept: int, dtype: torch.dtype) -> None:
+        """Counts rows that have been written in the room made for them."""
+        self._length, self._end, self._held = self._length + count, self._end + count, kept + count
+        self._dtype = dtype
+
     def _append(self, key: Tensor, value: Tensor, undo_to: int) -> None:
         """Keeps what it takes to crop back to the length `undo_to`."""
         check_floats(key, "key")
@@ -234,5 +239,4 @@ class KVCache:
         (key_rows, value_rows), end = self._buffers, self._end
         kernels.kv_write(key_rows.narrow(2, end, count), keys.apply(key), keys.format)
         kernels.kv_write(value_rows.narrow(2, end, count), values.apply(value), values.format)
-        self._length, self._end, self._held = self._length + count, end + count, kept + count
-        self._dtype = key.dtype
+        self._advance(count, kept, key.dtype)

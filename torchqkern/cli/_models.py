@@ -2,7 +2,6 @@
 
 import sys
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,8 +11,7 @@ from typing import Any
 
 import torch
 
-from torchqkern._convert import quantize_
-from torchqkern._tensor import QuantTensor
+from torchqkern._convert import formats_of, quantize_
 from torchqkern.cli._console import reason
 from torchqkern.cli._options import AS_STORED
 
@@ -164,15 +162,6 @@ def load_model(source: Source, dtype: torch.dtype, format: str = AS_STORED) -> A
         quantization = None if format == AS_STORED else TorchqkernConfig(format)
         model = load_pretrained(source, dtype, quantization)
     return model
-
-
-def formats_of(model: torch.nn.Module) -> Counter[str]:
-    """How many weights each quantized format holds."""
-    weights: Counter[str] = Counter()
-    for parameter in model.parameters():
-        if isinstance(parameter, QuantTensor):
-            weights[parameter.format] += parameter.numel()
-    return weights
 
 
 def _check_quantized(model: torch.nn.Module, source: Source, format: str) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from torchqkern import _native
-from torchqkern._convert import parameter_bytes
+from torchqkern._convert import formats_of, parameter_bytes
 from torchqkern._info import __version__
 from torchqkern.cli import _models, _options, _results
 from torchqkern.cli._console import markdown, mebibytes, progress
@@ -106,7 +106,7 @@ def _samples(engine: Engine, test: Test, args: argparse.Namespace, bar: Any) -> 
 
 def _formats(model: Any) -> str:
     """The quantized formats, from the one that holds most weights down; or else the dtype."""
-    names = [name for name, _ in _models.formats_of(model).most_common()]
+    names = [name for name, _ in formats_of(model).most_common()]
     return "+".join(names) or _options.DTYPE_NAMES[model.dtype]
 
 

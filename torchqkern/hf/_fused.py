@@ -60,8 +60,7 @@ def _attend_cached(layer: QuantLayer, query: Tensor, key: Tensor, value: Tensor,
     y = encoded(
         _append_and_attend, query, cache._buffers[0], cache._buffers[1], keys, values, *new, *rest
     )
-    cache._length, cache._end, cache._held = length + count, end + count, kept + count
-    cache._dtype = key.dtype
+    cache._advance(count, kept, key.dtype)
     return y
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from torchqkern import _hf_experts
-from torchqkern._convert import hold
+from torchqkern._convert import formats_of, hold
 from torchqkern._gguf import GgufFile
 from torchqkern._gguf.file import has_kernel, is_float
 from torchqkern._tensor import QuantTensor
@@ -114,7 +114,7 @@ def load_model(file: GgufFile, dtype: torch.dtype, attn_implementation: str) -> 
             hold(head, weight)
         else:
             head.weight = weight
-    if any(isinstance(parameter, QuantTensor) for parameter in model.parameters()):
+    if formats_of(model):
         mark_quantized_(model)
     loader.warn_of_expansion()
     return model.eval()

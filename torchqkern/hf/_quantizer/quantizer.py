@@ -1,6 +1,5 @@
 """The transformers quantizer. Pickled models name this module, so its classes can never move."""
 
-from collections import Counter
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -14,7 +13,14 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from torchqkern._convert import Filter, LayerReport, Plan, QuantizeReport, parameter_bytes
+from torchqkern._convert import (
+    Filter,
+    LayerReport,
+    Plan,
+    QuantizeReport,
+    formats_of,
+    parameter_bytes,
+)
 from torchqkern._formats import lookup
 from torchqkern._tensor import QuantTensor, check_dtype
 from torchqkern.hf._quantizer import loading, saving
@@ -170,10 +176,7 @@ def mark_quantized_(model: PreTrainedModel) -> None:
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
-    weights: Counter[str] = Counter()
-    for parameter in model.parameters():
-        if isinstance(parameter, QuantTensor):
-            weights[parameter.format] += parameter.numel()
+    weights = formats_of(model)
     if not weights:
         raise ValueError("model has no quantized weight; call torchqkern.quantize_ on it first")
     quantizer = TorchqkernQuantizer(TorchqkernConfig(weights.most_common(1)[0][0]))
