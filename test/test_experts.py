@@ -142,13 +142,25 @@ def test_export(strict):
         assert_near(variant.module()(x), block(x))
 
 
+def test_experts_kept_on_the_cpu_follow_a_dtype_and_no_device():
+    block = Block("q4_0")
+    block.experts.keep_on_cpu = True
+    values = block.experts.down.dequantize()
+    block.to("meta", torch.bfloat16)
+    kept = set(block.experts.parameters())
+    assert all(p.is_cpu == (p in kept) and p.dtype == torch.bfloat16 for p in block.parameters())
+    assert_same(block.experts.down.dequantize(torch.float32), values)
+
+
 @needs_cuda
-def test_experts_refuse_cuda_and_stay_whole():
+@pytest.mark.parametrize("keep_on_cpu", [False, True])
+def test_experts_in_a_model_on_cuda(keep_on_cpu):
     block, x = Block("fp6"), torch.randn(7, 96)
     expected = block(x)
-    with pytest.raises(ValueError, match="no CUDA kernel"):
-        block.experts.cuda()
-    assert_same(block(x), expected)
+    block.experts.keep_on_cpu = keep_on_cpu
+    y = block.cuda()(x.cuda())
+    assert y.is_cuda and block.experts.down.is_cpu == keep_on_cpu
+    assert_near(y, expected, slack=3)
 
 
 MODELS = {

@@ -293,5 +293,19 @@ def test_rows_on_another_device_are_an_error():
     cache = filled()
     with FakeTensorMode():
         rows = torch.empty(2, 2, 1, 64, device="cuda")
-    with pytest.raises(ValueError, match="key must be on the CPU"):
+    with pytest.raises(ValueError, match="key must be on the cache's device, cpu; got cuda"):
         cache.append(rows, rows)
+
+
+def test_a_cache_grows_and_attends_on_its_own_device():
+    rows = torch.empty(2, 2, 5, 80, device="meta")
+    cache = tq.KVCache(2, 2, 80, rotate=True, device="meta")
+    pool = tq.PagedKVCache(2, 80, max_bytes=1 << 16, device="meta")
+    for _ in range(3):
+        cache.append(rows, rows)
+        pool.append([0, 1], rows[:, :, 0], rows[:, :, 0])
+    cache.reorder([1, 0])
+    results = cache.attend(rows), cache.keys, pool.attend([0, 1], rows[:, :, 0]), *pool.gather(0)
+    assert {x.device for x in (cache, pool, *results)} == {rows.device}
+    with pytest.raises(ValueError, match="a cache must be on cpu, cuda or mps, got xpu"):
+        tq.KVCache(2, 2, 80, device="xpu")

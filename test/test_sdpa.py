@@ -280,8 +280,8 @@ def test_bad_arguments(change, message):
 
 @pytest.mark.parametrize("dropout_p", [0.0, 0.5])
 def test_a_device_without_a_kernel_is_an_error(dropout_p):
-    with FakeTensorMode(), pytest.raises(ValueError, match="query must be on the CPU, got cuda"):
-        x = torch.empty(1, 2, 3, 8, device="cuda")
+    with FakeTensorMode(), pytest.raises(ValueError, match="must be on cpu, cuda or mps, got xpu"):
+        x = torch.empty(1, 2, 3, 8, device="xpu")
         sdpa(x, x, x, dropout_p=dropout_p)
 
 
@@ -296,7 +296,9 @@ def test_the_check_command_notices_a_dropped_softcap(monkeypatch):
     op = torch.ops.torchqkern.attention
     for name, fewer in {"GGML": (), "FPX": (), "KV": ("q8_0",)}.items():
         monkeypatch.setattr(_check, name, fewer)
-    monkeypatch.setattr(_check.ops, "attention", lambda *args: op(*args[:8], 0.0, *args[9:]))
+    monkeypatch.setattr(
+        torch.ops.torchqkern, "attention", lambda *args: op(*args[:8], 0.0, *args[9:])
+    )
     results = _check.run(torch.device("cpu"))
     assert {result.name for result in results if result.failures} == {"attention"}
 

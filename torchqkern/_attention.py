@@ -127,11 +127,11 @@ def _composite(
 ) -> Tensor:
     """Plain torch, which holds all the logits: for dropout and for float64."""
     kernels.check_operands(query, key, value, keys.head_dim, mask, sinks)
-    dtype = query.dtype
-    if query.is_cpu and torch.is_autocast_enabled("cpu") and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype("cpu")
+    dtype, device_type = query.dtype, "cpu" if query.is_meta else query.device.type
+    if not query.is_meta and torch.is_autocast_enabled(device_type) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device_type)
     wide = torch.promote_types(dtype, torch.float32)
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(device_type, enabled=False):
         logits = scores(query.to(wide), keys.decode(key, wide), scale, softcap)
         position = first_position(causal, query.shape[2], key.shape[2])
         hidden = hidden_keys(logits, mask, position, window)

@@ -11,6 +11,15 @@ from torchqkern._cuda_hooks import Hooks
 
 LIBRARY_PATH = Path(__file__).with_name("_C_cuda.abi3.so")
 _CHECKED_ON = "emulation only: compiled with nvcc, and not yet run or timed on a GPU"
+# A weight says what is missing when it is moved.
+_OPS_WITHOUT_A_WEIGHT = (
+    "attention",
+    "paged_attention",
+    "kv_write",
+    "kv_write_slots",
+    "kv_read",
+    "hadamard",
+)
 
 
 @cache
@@ -27,9 +36,11 @@ def _load() -> Hooks | str:
     return Hooks(LIBRARY_PATH)
 
 
-def load() -> None:
-    """Registers the CUDA kernels if they can run here. The schemas must be registered."""
-    _load()
+def load(library: torch.library.Library) -> None:
+    """Registers the CUDA kernels, or else the reason why there are none, after the schemas."""
+    if isinstance(_load(), str) and torch.version.cuda is not None:
+        for name in _OPS_WITHOUT_A_WEIGHT:
+            library.impl(name, lambda *arguments: hooks(), "CUDA")
 
 
 def hooks() -> Hooks:

@@ -78,8 +78,6 @@ def obstacle(module: Any) -> str | None:
         return "these experts do more than gate, up and down"
     if "forward" in vars(module):
         return "another library has wrapped its forward"
-    if module.down_proj.is_cuda:
-        return "quantized experts have no CUDA kernel"
     return None if gating(module) else "its activation has no kernel"
 
 

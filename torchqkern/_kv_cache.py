@@ -7,18 +7,24 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from torchqkern._attention import check_extras, check_head_dim, encoded, logit_options
-from torchqkern._kv_encoding import check_floats, encodings, integer, warn_of_lost_gradients
+from torchqkern._kv_encoding import (
+    cache_device,
+    check_floats,
+    encodings,
+    integer,
+    warn_of_lost_gradients,
+)
 from torchqkern._kv_tensor import view
 from torchqkern._ops import attention as kernels
 from torchqkern._tensor import outside_inference_mode
 
 
-def allocate(*shape: int, dtype: torch.dtype) -> Tensor:
+def allocate(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Memory that can be written in any grad mode."""
     if is_compiling():
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.empty(shape, dtype=dtype, device=device)
     with outside_inference_mode():
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.empty(shape, dtype=dtype, device=device)
 
 
 class KVCache:
@@ -40,12 +46,16 @@ class KVCache:
         window: int | None = None,
         rotate: bool | str = False,
         capacity: int = 0,
+        device: torch.device | str | int = "cpu",
     ) -> None:
         self._encodings = encodings(head_dim, value_dim, key_format, value_format, rotate)
         self._window = None if window is None else integer(window, "window", 1)
         self._reserved = integer(capacity, "capacity", 0)
         shape = integer(batch, "batch", 0), integer(kv_heads, "kv_heads", 1), self._reserved
-        self._buffers = [allocate(*shape, e.row_size, dtype=e.row_dtype) for e in self._encodings]
+        device = cache_device(device)
+        self._buffers = [
+            allocate(*shape, e.row_size, dtype=e.row_dtype, device=device) for e in self._encodings
+        ]
         self._dtype = torch.float32  # that of the last append; the QuantTensors take it
         # The buffers are written up to row _end; the _held rows before it are the newest positions.
         # All three move with an append, so torch.compile makes them dynamic in one recompilation.
@@ -70,6 +80,10 @@ class KVCache:
     @property
     def value_format(self) -> str:
         return self._encodings[1].format
+
+    @property
+    def device(self) -> torch.device:
+        return self._buffers[0].device
 
     @property
     def window(self) -> int | None:
@@ -113,7 +127,7 @@ class KVCache:
         `attn_mask` hides more, such as padding: it broadcasts to (batch, heads, L, positions held).
         """
         keys, values = self._encodings
-        check_floats(query, "query")
+        check_floats(query, "query", self._buffers[0])
         if query.dim() != 4:
             raise ValueError(
                 f"query must have shape (batch, heads, L, head_dim), got {tuple(query.shape)}"
@@ -193,7 +207,9 @@ class KVCache:
         for rows in self._rows(count):
             batch, heads, _, size = rows.shape
             batch = batch if order is None else len(order)
-            buffers.append(allocate(batch, heads, capacity, size, dtype=rows.dtype))
+            buffers.append(
+                allocate(batch, heads, capacity, size, dtype=rows.dtype, device=rows.device)
+            )
             target = buffers[-1].narrow(2, 0, count)
             if order is None:
                 target.copy_(rows)
@@ -218,8 +234,8 @@ class KVCache:
 
     def _append(self, key: Tensor, value: Tensor, undo_to: int) -> None:
         """Keeps what it takes to crop back to the length `undo_to`."""
-        check_floats(key, "key")
-        check_floats(value, "value")
+        check_floats(key, "key", self._buffers[0])
+        check_floats(value, "value", self._buffers[0])
         keys, values = self._encodings
         batch, heads, _, _ = self._buffers[0].shape
         count = key.shape[2] if key.dim() == 4 else -1

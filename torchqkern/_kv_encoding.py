@@ -101,19 +101,31 @@ def encodings(
 
 
 def check_device(device: torch.device, name: str) -> None:
-    if device.type not in ("cpu", "meta"):
+    if device.type not in ("cpu", "cuda", "mps", "meta"):
         raise ValueError(
-            f"{name} must be on the CPU, got {device}: torchqkern's attention has no kernel there"
+            f"{name} must be on cpu, cuda or mps, got {device}: torchqkern's attention has no "
+            "kernel there"
         )
 
 
-def check_floats(x: Tensor, name: str) -> None:
-    """What a cache asks of the keys, values and queries that it is given."""
+def cache_device(device: torch.device | str | int) -> torch.device:
+    if not isinstance(device, torch.device | str | int):
+        raise TypeError(f"device must be a torch.device or a name such as 'cuda', got {device!r}")
+    device = torch.device(device)
+    check_device(device, "a cache")
+    return device
+
+
+def check_floats(x: Tensor, name: str, stored: Tensor) -> None:
+    """What a cache that holds `stored` asks of the keys, values and queries that it is given."""
     if type(x) is not Tensor:
         check_plain(x, name)
     check_dtype(x.dtype, name)
-    if not x.is_cpu:
-        raise ValueError(f"{name} must be on the CPU, as the cache is; got {x.device}")
+    if not (x.is_cpu and stored.is_cpu) and x.device != stored.device:
+        raise ValueError(
+            f"{name} must be on the cache's device, {stored.device}; got {x.device}. A cache's "
+            "constructor takes its device"
+        )
 
 
 def warn_of_lost_gradients() -> None:

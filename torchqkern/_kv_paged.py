@@ -10,7 +10,13 @@ from torch import Tensor
 
 from torchqkern._attention import check_extras, check_head_dim, encoded, logit_options
 from torchqkern._kv_cache import allocate
-from torchqkern._kv_encoding import check_floats, encodings, integer, warn_of_lost_gradients
+from torchqkern._kv_encoding import (
+    cache_device,
+    check_floats,
+    encodings,
+    integer,
+    warn_of_lost_gradients,
+)
 from torchqkern._kv_tensor import view
 from torchqkern._ops import attention as kernels
 
@@ -25,11 +31,21 @@ class _Sequence:
     blocks: array = field(default_factory=lambda: array("q"))
 
 
-def _tensor(numbers: array) -> Tensor:
+def _tensor(numbers: array, device: torch.device) -> Tensor:
     """Many times faster than torch.tensor on a list."""
     if not numbers:
-        return torch.empty(0, dtype=torch.int64, device="cpu")
-    return torch.frombuffer(numbers, dtype=torch.int64)
+        return torch.empty(0, dtype=torch.int64, device=device)
+    tensor = torch.frombuffer(numbers, dtype=torch.int64)
+    if device.type == "cpu":
+        return tensor
+    if device.type != "cuda":
+        return tensor.to(device)
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a PagedKVCache keeps its block tables on the host, so a CUDA graph cannot capture it; "
+            "capture the ops kv_write_slots and paged_attention, with tables of your own"
+        )
+    return tensor.pin_memory().to(device, non_blocking=True)  # a plain copy would wait for the GPU
 
 
 def _counts(ids: Sequence[Hashable], counts: Sequence[int] | None, tokens: int) -> list[int]:
@@ -71,14 +87,17 @@ class PagedKVCache:
         block_size: int = 32,
         value_dim: int | None = None,
         rotate: bool | str = False,
+        device: torch.device | str | int = "cpu",
     ) -> None:
         self._encodings = encodings(head_dim, value_dim, key_format, value_format, rotate)
         self._block_size = integer(block_size, "block_size", 1)
         block = integer(kv_heads, "kv_heads", 1), self._block_size
         block_bytes = block[0] * block[1] * sum(e.row_bytes for e in self._encodings)
         count = integer(max_bytes, "max_bytes", block_bytes) // block_bytes
+        device = cache_device(device)
         self._pools = [
-            allocate(count, *block, e.row_size, dtype=e.row_dtype) for e in self._encodings
+            allocate(count, *block, e.row_size, dtype=e.row_dtype, device=device)
+            for e in self._encodings
         ]
         # A stack: a freed block is the next to be used, so untouched pages stay untouched.
         self._free = array("q", range(count - 1, -1, -1))
@@ -100,6 +119,10 @@ class PagedKVCache:
     def ids(self) -> list[Hashable]:
         """The sequences, oldest first."""
         return list(self._sequences)
+
+    @property
+    def device(self) -> torch.device:
+        return self._pools[0].device
 
     @property
     def block_size(self) -> int:
@@ -124,7 +147,7 @@ class PagedKVCache:
     def gather(self, id: Hashable) -> tuple[Tensor, Tensor]:
         """A copy of a sequence's keys and values, each (kv_heads, length, head size)."""
         sequence = self._find(id)
-        blocks = _tensor(sequence.blocks[:])
+        blocks = _tensor(sequence.blocks[:], self.device)
         key, value = (
             view(pool[blocks].transpose(0, 1).flatten(1, 2)[:, : sequence.length], e, self._dtype)
             for pool, e in zip(self._pools, self._encodings, strict=True)
@@ -142,8 +165,8 @@ class PagedKVCache:
 
         If it raises, as with CacheFullError, no sequence has changed.
         """
-        check_floats(key, "key")
-        check_floats(value, "value")
+        check_floats(key, "key", self._pools[0])
+        check_floats(value, "value", self._pools[0])
         keys, values = self._encodings
         heads, size = self._pools[0].shape[1:3]
         tokens = key.shape[0] if key.dim() == 3 else -1
@@ -177,7 +200,7 @@ class PagedKVCache:
             new[id] = _Sequence(sequence.length + count, blocks)
             positions = range(sequence.length, sequence.length + count)
             slots.extend(blocks[p // size] * size + p % size for p in positions)
-        where = _tensor(slots)
+        where = _tensor(slots, key.device)
         kernels.kv_write_slots(self._pools[0], keys.apply(key), where, keys.format)
         kernels.kv_write_slots(self._pools[1], values.apply(value), where, values.format)
         del self._free[top:]
@@ -197,7 +220,7 @@ class PagedKVCache:
     ) -> Tensor:
         """Causal attention of query (tokens, heads, head_dim), each sequence's newest positions."""
         keys, values = self._encodings
-        check_floats(query, "query")
+        check_floats(query, "query", self._pools[0])
         if query.dim() != 3:
             raise ValueError(
                 f"query must have shape (tokens, heads, head_dim), got {tuple(query.shape)}"
@@ -223,9 +246,9 @@ class PagedKVCache:
             self._pools[1],
             keys,
             values,
-            _tensor(table).view(len(ids), width),
-            _tensor(array("q", accumulate(counts, initial=0))),
-            _tensor(array("q", [sequence.length for sequence in sequences])),
+            _tensor(table, query.device).view(len(ids), width),
+            _tensor(array("q", accumulate(counts, initial=0)), query.device),
+            _tensor(array("q", [sequence.length for sequence in sequences]), query.device),
             sinks,
             *logit_options(keys.head_dim, scale, softcap),
             0 if window is None else integer(window, "window", 1),

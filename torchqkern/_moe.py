@@ -21,8 +21,6 @@ def stack_shape(weight: QuantTensor, name: str) -> tuple[int, int, int]:
             f"{name} must have shape (experts, out_features, in_features), "
             f"got {tuple(weight.shape)}"
         )
-    if weight._packed.is_cuda:
-        raise ValueError(f"{name} must be on the CPU: quantized experts have no CUDA kernel")
     return weight._scales.shape[0], weight._description[1], weight._description[2]
 
 

@@ -63,7 +63,7 @@ def test_check_passes(device, capsys):
 
 @pytest.mark.parametrize("fault", [lambda y: y * 1.001, lambda y: y * torch.nan, lambda y: y[9]])
 def test_check_fails_on_a_wrong_kernel(fault, capsys, monkeypatch):
-    monkeypatch.setattr(_check, "linear", lambda *a, **kw: fault(tq.linear(*a, **kw)))
+    monkeypatch.setattr(_check.weights, "linear", lambda *a, **kw: fault(tq.linear(*a, **kw)))
     monkeypatch.setattr(_check, "GGML", ("q4_k",))
     monkeypatch.setattr(_check, "FPX", ())
     assert cli.main(["check"]) == 1

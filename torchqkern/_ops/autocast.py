@@ -30,7 +30,7 @@ def _register(name: str, cast: set[str], device_type: str) -> None:
     LIBRARY.impl(name, kernel, key)
 
 
-for _device_type in ("cpu", "cuda"):
+for _device_type in ("cpu", "cuda", "mps"):
     _register("linear", {"x", "bias"}, _device_type)
     _register("moe_matmul", {"x"}, _device_type)
     _register("moe_ffn", {"x", "gate_up_bias", "down_bias"}, _device_type)

@@ -23,7 +23,7 @@ _ROTATED_VALUES = ("q4_0", "q4_1", "q5_0", "q5_1")
 
 
 class QuantLayer(CacheLayerMixin):
-    """Makes its KVCache at the first update, which tells the batch size and the heads."""
+    """Makes its KVCache at the first update, which tells the sizes and the device."""
 
     is_croppable = True
 
@@ -46,10 +46,10 @@ class QuantLayer(CacheLayerMixin):
         return None if self.cache is None else self.cache.values
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        check_floats(key_states, "key")
+        check_floats(key_states, "key", key_states)
         batch, heads, _, head_dim = key_states.shape
-        value_dim = value_states.shape[-1]
-        self.cache = KVCache(batch, heads, head_dim, value_dim=value_dim, **self._options)
+        options: dict[str, Any] = {"value_dim": value_states.shape[-1], "device": key_states.device}
+        self.cache = KVCache(batch, heads, head_dim, **options, **self._options)
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
 
     def update(
@@ -101,10 +101,10 @@ class QuantLayer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.cache is not None:
-            self.cache.reorder(self._sequences()[indices])
+            self.cache.reorder(self._sequences()[torch.as_tensor(indices, device="cpu")])
 
     def offload(self) -> None:
-        """The cache is on the CPU already."""
+        """The cache never leaves its device."""
 
     def prefetch(self) -> None:
         """The cache never leaves its device."""

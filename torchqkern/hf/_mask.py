@@ -67,13 +67,22 @@ def pattern_of(mask: Tensor) -> Pattern:
     return Pattern(mask.dense() if isinstance(mask, _LazyMask) else mask)
 
 
-def _padding(attention_mask: Tensor | None, kv_length: int, kv_offset: int) -> Tensor | None:
+def _is_worth_a_look(padding: Tensor, q_length: int) -> bool:
+    """On a GPU, looking waits for the device. That pays for many queries, but not in a graph."""
+    if type(padding) is not Tensor or padding.is_meta or is_compiling():
+        return False
+    is_captured = padding.is_cuda and torch.cuda.is_current_stream_capturing()
+    return padding.is_cpu or (q_length > 1 and not is_captured)
+
+
+def _padding(
+    attention_mask: Tensor | None, q_length: int, kv_length: int, kv_offset: int
+) -> Tensor | None:
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is None:
         return None
     padding = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
-    can_look = type(padding) is Tensor and not padding.is_meta and not is_compiling()
-    return None if can_look and padding.all() else padding
+    return None if _is_worth_a_look(padding, q_length) and padding.all() else padding
 
 
 def _is_sliding(options: dict[str, Any]) -> bool:
@@ -105,9 +114,11 @@ def create_mask(
     is_causal = mask_function is masking_utils.causal_mask_function
     if are_newest and (is_causal or _is_sliding(options)):
         window = None if is_causal else options["local_size"]
-        pattern = Pattern(_padding(attention_mask, kv_length, kv_offset), "lower_right", window)
+        pattern = Pattern(
+            _padding(attention_mask, q_length, kv_length, kv_offset), "lower_right", window
+        )
     elif mask_function is masking_utils.bidirectional_mask_function:
-        pattern = Pattern(_padding(attention_mask, kv_length, kv_offset))
+        pattern = Pattern(_padding(attention_mask, q_length, kv_length, kv_offset))
         if pattern.visible is None and options.get("allow_is_bidirectional_skip"):
             return None
     else:

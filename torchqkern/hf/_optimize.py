@@ -46,6 +46,15 @@ class FusedForward:
         return {"layer": self.layer}
 
     def _plan_for(self, x: Tensor, options: dict[str, Any]) -> Plan | None:
+        if not x.is_cpu:
+            self.plan = None  # which holds weights that the layer has since given up
+            if not x.is_meta:
+                warnings.warn(
+                    f"the layers of optimize_ run on the CPU alone; on {x.device.type} the model "
+                    "takes transformers' own, with the same quantized weights and attention",
+                    stacklevel=1,
+                )
+            return None
         # Only the mask function of attn_implementation="torchqkern" gives a mask a pattern.
         if getattr(options.get("attention_mask"), "pattern", None) is None or self.layer.training:
             return None
@@ -56,7 +65,7 @@ class FusedForward:
                 stacklevel=1,
             )
             return None
-        if not x.is_cpu or x.dtype not in FLOAT_DTYPES or torch.is_autocast_enabled("cpu"):
+        if x.dtype not in FLOAT_DTYPES or torch.is_autocast_enabled("cpu"):
             self.plan = None  # which may hold weights that the layer has since given up
             return None
         if not options.keys() >= _NEEDED or any(_GLOBAL_HOOKS):

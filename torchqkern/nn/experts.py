@@ -1,8 +1,10 @@
 """QuantExperts. Pickled models name this module, so its classes can never move."""
 
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from torchqkern._moe import GateUp, ffn_sizes, gate_options, moe_ffn, split_gate_up, stack_shape
 from torchqkern._tensor import QuantTensor
@@ -12,9 +14,11 @@ from torchqkern.nn._module import QuantModule, bias_parameter, check_activations
 class QuantExperts(QuantModule):
     """The experts of one MoE layer, without its router; `moe_ffn` describes the arguments.
 
-    The weights are the parameters `gate_up` (or `gate` and `up`) and `down`.
+    The weights are the parameters `gate_up` (or `gate` and `up`) and `down`. Once `keep_on_cpu` is
+    set, `.to(device)` leaves them on the CPU, and each call brings its tokens there and back.
     """
 
+    keep_on_cpu = False
     _quantized = ("gate_up", "gate", "up", "down")
     gate_up: Any
     gate: Any
@@ -54,8 +58,25 @@ class QuantExperts(QuantModule):
     def _check_weight(self, weight: QuantTensor, name: str) -> None:
         stack_shape(weight, name)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        def all_but_moving(tensor: Tensor) -> Tensor:
+            trial = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+            return fn(tensor) if trial.is_cpu else tensor.to("cpu", trial.dtype)
+
+        return super()._apply(all_but_moving if self.keep_on_cpu else fn, recurse)
+
     def forward(self, x: Tensor, expert_ids: Tensor, router_weights: Tensor) -> Tensor:
         """x: (tokens, hidden_size); expert_ids, router_weights: (tokens, top_k)."""
+        if self.keep_on_cpu and not x.is_cpu:
+            device, kind = self.down.device, x.device.type
+            with torch.autocast(
+                "cpu", torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+            ):
+                y = self._ffn(x.to(device), expert_ids.to(device), router_weights.to(device))
+            return y.to(x.device)
+        return self._ffn(x, expert_ids, router_weights)
+
+    def _ffn(self, x: Tensor, expert_ids: Tensor, router_weights: Tensor) -> Tensor:
         fused = self.gate_up
         return moe_ffn(
             x,

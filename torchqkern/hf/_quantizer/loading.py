@@ -159,8 +159,7 @@ class Quantize(_Receive):
         model, formats, left = context["model"], self.arrivals.formats, {}
         for key, value in input_dict.items():
             tensor, (module, name) = _single(value), _owner(model, key)
-            no_kernel = tensor.is_cuda and _hf_experts.is_experts(module)
-            if key not in formats or no_kernel or tensor.shape != getattr(module, name).shape:
+            if key not in formats or tensor.shape != getattr(module, name).shape:
                 formats.pop(key, None)  # so that transformers checks its shape
                 left[key] = value
             else:

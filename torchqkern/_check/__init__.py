@@ -1,0 +1,90 @@
+"""Runs every op of a device against the reference, for `python -m torchqkern check`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from torchqkern import _cuda, _native
+from torchqkern._check import attention, weights
+from torchqkern._check.measures import (
+    BF16_ATTENTION_SLACK,
+    FFN_SLACK,
+    Cases,
+    activation_modes,
+    error_bound,
+    relative_error,
+)
+from torchqkern._formats import FPX, GGML, KV, KV_DTYPES
+
+__all__ = [
+    "BF16_ATTENTION_SLACK",
+    "FFN_SLACK",
+    "Result",
+    "activation_modes",
+    "error_bound",
+    "relative_error",
+    "run",
+]
+
+Check = Callable[[str, torch.device], Cases]
+
+
+@dataclass
+class Result:
+    """All the cases of one op on one back end."""
+
+    backend: str
+    name: str
+    cases: int = 0
+    worst: float = 0.0
+    failures: list[str] = field(default_factory=list)
+
+    @property
+    def summary(self) -> str:
+        error = f", largest relative error {self.worst:.1e}" if self.worst else ""
+        return f"{self.cases} {'case' if self.cases == 1 else 'cases'}{error}"
+
+
+def _checks(device: torch.device) -> list[tuple[str, Check, tuple[str, ...]]]:
+    """Each check of the device, with its name and its formats."""
+    return [
+        *(
+            (name, check, GGML + FPX)
+            for name, check in weights.CHECKS.items()
+            if name != "quantize" or device.type == "cpu"
+        ),
+        ("kv rows", attention.kv_rows, KV),
+        ("hadamard", attention.hadamard, tuple(KV_DTYPES)),
+        ("attention", attention.dense, KV),
+        ("paged_attention", attention.paged, KV),
+    ]
+
+
+def _run_checks(backend: str, device: torch.device) -> Iterator[Result]:
+    for name, check, formats in _checks(device):
+        result = Result(backend, name)
+        for format in formats:
+            try:
+                for case, error, bound in check(format, device):
+                    result.cases += 1
+                    result.worst = max(result.worst, error)
+                    if error > bound:
+                        result.failures.append(f"{format}, {case}: {error:.2e} > {bound:.2e}")
+            except Exception as fault:  # one broken kernel must not hide the state of the rest
+                result.cases += 1
+                result.failures.append(f"{format}: {type(fault).__name__}: {fault}")
+        yield result
+
+
+def run(device: torch.device) -> Iterator[Result]:
+    """On a CPU, checks every instruction set that it has; on a GPU, its primitives come first."""
+    if device.type == "cuda":
+        for name, passed in _cuda.check_primitives(device):
+            yield Result("cuda", name, 1, failures=[] if passed else ["differs from its model"])
+    if device.type != "cpu":
+        yield from _run_checks(device.type, device)
+    else:
+        for isa in _native.cpu_isas():
+            with _native.using_cpu_isa(isa):
+                yield from _run_checks(isa, device)

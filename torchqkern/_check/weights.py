@@ -1,0 +1,153 @@
+"""The checks of the ops on quantized weights."""
+
+from itertools import cycle, product
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchqkern import reference
+from torchqkern._check.measures import (
+    FFN_SLACK,
+    TOKENS,
+    Cases,
+    activation_dtypes,
+    activation_modes,
+    error_bound,
+    mismatch,
+    relative_error,
+)
+from torchqkern._formats import FPX, GGML, lookup
+from torchqkern._functional import linear
+from torchqkern._moe import moe_ffn, moe_matmul
+from torchqkern._ops.layout import FLOAT_DTYPES
+from torchqkern._ops.library import ops
+from torchqkern._tensor import QuantTensor, from_canonical
+from torchqkern.reference.moe import ACTIVATIONS
+
+_OUT_FEATURES = 275  # ragged on purpose
+_EXPERTS = 3
+
+
+class _Sample:
+    """A Gaussian weight in one format: canonical on the CPU, and packed on the device."""
+
+    def __init__(self, format: str, device: torch.device, shape: tuple[int, ...]) -> None:
+        self.format, self.device, self.in_features = format, device, shape[-1]
+        self.generator = torch.Generator().manual_seed(0)
+        self.weight = self.randn(*shape)
+        self.data, self.scales = ops.quantize(self.weight, format)
+
+    def randn(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(dtype)
+
+    def packed(self, dtype: torch.dtype = torch.float32) -> QuantTensor:
+        spec = lookup(self.format)
+        return from_canonical(self.data, self.scales, spec, self.in_features, dtype, self.device)
+
+    def canonical(self) -> tuple[Tensor, Tensor, str]:
+        return self.data, self.scales, self.format
+
+    def values(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return reference.dequantize(self.data, self.scales, self.format, self.in_features, dtype)
+
+
+def _matrix(format: str, device: torch.device) -> _Sample:
+    return _Sample(format, device, (_OUT_FEATURES, 333 if format in FPX else 768))
+
+
+def _quantize(format: str, device: torch.device) -> Cases:
+    sample = _matrix(format, device)
+    spec = lookup(format)
+    if spec.is_fpx:
+        data, scales = reference.quantize(sample.weight, format)
+        yield "codes", mismatch(sample.data, data), 0
+        yield "scales", mismatch(sample.scales, scales), 0
+    else:
+        # A Gaussian cannot be coded in b bits with an error under 2^-b; GGML's come within 2.5x.
+        bound = 2.5 * 2 ** -(spec.block_bits / spec.block)
+        yield "round trip", relative_error(sample.values(), sample.weight), bound
+
+
+def _pack(format: str, device: torch.device) -> Cases:
+    sample = _matrix(format, device)
+    yield "round trip", mismatch(sample.packed()._canonical(), sample.data), 0
+
+
+def _dequantize(format: str, device: torch.device) -> Cases:
+    sample = _matrix(format, device)
+    for dtype in FLOAT_DTYPES:
+        yield str(dtype), mismatch(sample.packed(dtype).dequantize(), sample.values(dtype)), 0
+
+
+def _embedding(format: str, device: torch.device) -> Cases:
+    sample = _matrix(format, device)
+    ids = torch.tensor([[0, _OUT_FEATURES - 1, 17], [17, 16, 15]])
+    rows = F.embedding(ids.to(device), sample.packed())
+    expected = reference.embedding(ids, sample.data, sample.scales, format, sample.in_features)
+    yield "rows", mismatch(rows, expected), 0
+
+
+def _linear(format: str, device: torch.device) -> Cases:
+    sample = _matrix(format, device)
+    weight = sample.packed()
+    for dtype in activation_dtypes(device):
+        x = sample.randn(max(TOKENS), sample.in_features, dtype=dtype)
+        bias = sample.randn(_OUT_FEATURES, dtype=dtype)
+        expected = reference.linear(x.double(), sample.data, sample.scales, bias, format)
+        for mode, tokens in product(activation_modes(device), TOKENS):
+            y = linear(x[:tokens].to(device), weight, bias.to(device), activations=mode)
+            error = relative_error(y, expected[:tokens])
+            yield f"{dtype}, {mode} activations, {tokens} tokens", error, error_bound(dtype, mode)
+
+
+def _routing(sample: _Sample, tokens: int) -> Tensor:
+    """Two ids a token, some of them -1."""
+    ids = torch.randint(-1, _EXPERTS, (tokens, 2), generator=sample.generator)
+    ids[0, 0] = 0
+    return ids
+
+
+def _moe_matmul(format: str, device: torch.device) -> Cases:
+    sample = _Sample(format, device, (_EXPERTS, _OUT_FEATURES, 77 if format in FPX else 256))
+    weight = sample.packed()
+    for tokens, dtype in zip(TOKENS[1:], cycle(activation_dtypes(device))):
+        x, ids = sample.randn(tokens, sample.in_features, dtype=dtype), _routing(sample, tokens)
+        expected = reference.moe_matmul(x.double(), ids, *sample.canonical())
+        for mode in activation_modes(device):
+            y = moe_matmul(x.to(device), weight, ids.to(device), activations=mode)
+            error = relative_error(y, expected)
+            yield f"{dtype}, {mode} activations, {tokens} tokens", error, error_bound(dtype, mode)
+
+
+def _moe_ffn(format: str, device: torch.device) -> Cases:
+    hidden, inner = (256, 256) if lookup(format).block == 256 else (160, 96)
+    gate_up = _Sample(format, device, (_EXPERTS, 2 * inner, hidden))
+    down = _Sample(format, device, (_EXPERTS, hidden, inner))
+    weights = gate_up.packed(), down.packed()
+    # Each format takes one activation, and the formats take turns.
+    activation = ACTIVATIONS[(GGML + FPX).index(format) % len(ACTIVATIONS)]
+    x, ids = gate_up.randn(max(TOKENS), hidden) / 16, _routing(gate_up, max(TOKENS))
+    router = gate_up.randn(*ids.shape).softmax(-1)
+    canonical = gate_up.canonical(), None, down.canonical()
+    expected = reference.moe_ffn(x.double(), ids, router, *canonical, activation=activation)
+    x, ids, router = x.to(device), ids.to(device), router.to(device)
+    for mode, n in product(activation_modes(device), TOKENS):
+        y = moe_ffn(x[:n], *weights, ids[:n], router[:n], activation=activation, activations=mode)
+        bound = FFN_SLACK * error_bound(x.dtype, mode)
+        yield (
+            f"{activation}, {mode} activations, {n} tokens",
+            relative_error(y, expected[:n]),
+            bound,
+        )
+
+
+CHECKS = {
+    "pack, unpack": _pack,
+    "dequantize": _dequantize,
+    "embedding": _embedding,
+    "linear": _linear,
+    "quantize": _quantize,
+    "moe_matmul": _moe_matmul,
+    "moe_ffn": _moe_ffn,
+}
