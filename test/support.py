@@ -4,6 +4,10 @@ import contextlib
 import ctypes
 import io
 import mmap
+import os
+import socket
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -104,6 +108,20 @@ def error_of(function, *args, **kwargs):
     with pytest.raises(Exception) as caught:
         function(*args, **kwargs)
     return f"{caught.type.__name__}: {caught.value}"
+
+
+def torchrun(*arguments):
+    """What two processes print, which meet on the loopback interface. Both must succeed."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", *arguments]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    env["PYTHONPATH"] = os.path.dirname(tq.__path__[0])  # the copy that is under test
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def before_guard_page(tensor):

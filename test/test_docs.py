@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from gguf_files import small_model, write_model
+from support import torchrun
 
 import torchqkern as tq
 
@@ -19,6 +21,10 @@ def examples(page):
     return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
 
 
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
 def case(page):
     downloads = any("from_pretrained" in code for code in examples(page))
     return pytest.param(page, id=page.name, marks=[pytest.mark.download] * downloads)
@@ -27,7 +33,13 @@ def case(page):
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
+    text, names = "".join(examples(page)), {}
+    for name in set(re.findall(r'"([\w-]+\.gguf)"', text)):  # a small one stands in
+        write_model(tmp_path / name, small_model("granitemoe"))
+    if "init_process_group" in text:
+        Path("page.py").write_text(text)
+        torchrun("page.py")
+        return
     for code in examples(page):
         if re.search(r"[\"'.]cuda\b", code) and not torch.cuda.is_available():
             compile(code, str(page), "exec")
@@ -40,9 +52,22 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             pytest.skip(f"the model could not be downloaded: {error}")
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_example_is_left_out_and_every_link_leads_somewhere(page):
+    text = page.read_text()
+    assert set(re.findall(r"^```(\w+)", text, re.MULTILINE)) <= {"python", "sh"}
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target).lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
 def test_every_public_name_is_documented():
     api = (ROOT / "docs" / "api.md").read_text()
     names = [f"tq.{name}" for name in tq.__all__] + [f"tq.nn.{name}" for name in tq.nn.__all__]
+    names += [f"`{name}`" for name in tq.distributed.__all__]
     assert [name for name in names if name not in api] == []
 
 

@@ -1,6 +1,6 @@
 """llama.cpp-class quantized inference inside PyTorch."""
 
-from torchqkern import _aten, nn  # noqa: F401  (_aten registers its handlers)
+from torchqkern import _aten, distributed, nn  # noqa: F401  (_aten registers its handlers)
 from torchqkern._attention import scaled_dot_product_attention
 from torchqkern._convert import QuantizeReport, quantize_
 from torchqkern._functional import linear
@@ -18,6 +18,7 @@ __all__ = [
     "QuantTensor",
     "QuantizeReport",
     "__version__",
+    "distributed",
     "from_plain",
     "info",
     "linear",

@@ -21,8 +21,11 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
     return model.save_pretrained(*args, **kwargs)
 
 
+def is_transformers(model: nn.Module) -> bool:
+    """Imports nothing."""
+    return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
+
+
 def make_saveable(model: nn.Module) -> None:
-    """Does nothing to a model that is not transformers', and imports nothing."""
-    is_transformers = any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
-    if is_transformers:
+    if is_transformers(model):
         vars(model).setdefault("save_pretrained", partial(save_pretrained, model))

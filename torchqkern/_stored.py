@@ -21,12 +21,12 @@ _HEADER, _DATA, _SCALES = ".quant_header", ".quant_data", ".quant_scales"
 SUFFIXES = (_HEADER, _DATA, _SCALES)
 
 
-def _checksum(data: Tensor, scales: Tensor) -> int | None:
+def checksum(*parts: Tensor) -> int | None:
     """The sum, modulo 2^32, of their 32-bit words and odd bytes; None if they hold no values."""
-    if data.is_meta or type(data) is not Tensor:
+    if parts[0].is_meta or type(parts[0]) is not Tensor:
         return None
     total = 0
-    for part in (data, scales):
+    for part in parts:
         octets = part.flatten().view(torch.uint8)
         if octets.storage_offset() % 4:
             octets = octets.clone()
@@ -42,7 +42,7 @@ def _parts(weight: QuantTensor) -> tuple[dict[str, Any], Tensor, Tensor]:
         "format": weight.format,
         "in_features": weight.shape[-1],
         "dtype": str(weight.dtype).removeprefix("torch."),
-        "checksum": _checksum(data, scales),
+        "checksum": checksum(data, scales),
     }
     return header, data, scales
 
@@ -62,7 +62,7 @@ def _open_weight(header: dict[str, Any], data: Tensor, scales: Tensor) -> QuantT
             f"{tuple(scales.shape)}"
         )
     # torch's old file format fills tensors only after this function has run.
-    if _checksum(data, scales) not in (None, header["checksum"]):
+    if checksum(data, scales) not in (None, header["checksum"]):
         raise ValueError(
             "a stored weight does not match its checksum: the file is damaged, or was saved with "
             "_use_new_zipfile_serialization=False, which cannot hold a QuantTensor"

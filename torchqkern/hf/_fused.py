@@ -122,6 +122,7 @@ class Plan:
         """With no norm, for queries, keys and values that are projected already."""
         config = self.attention.config
         heads = config.num_attention_heads, config.num_key_value_heads
+        heads = self.read(self.attention, "_own_heads", heads)  # in a sharded model
         parts.add(self.head_dim, *(count * self.head_dim for count in heads), norm is not None)
         if norm is not None:
             parts.norm(norm)

@@ -13,6 +13,7 @@ import torch
 from torchqkern._tensor import check_dtype
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
     from torchqkern._gguf import GgufFile
@@ -66,11 +67,13 @@ def load_gguf(
     filename: str | None = None,
     revision: str | None = None,
     attn_implementation: str = "torchqkern",
+    shard_over: ProcessGroup | None = None,
 ) -> PreTrainedModel:
     """A transformers model, on the CPU, whose weights stay as the file has quantized them.
 
     `path` is a GGUF file or any shard of one; with `filename`, it is a folder or a hub repository.
     `dtype` is that of the activations, and of all that the file holds in floating point.
+    With `shard_over`, a process group, each layer is sharded as soon as it is read.
     """
     check_dtype(dtype, "dtype")
     if dtype == torch.float16:
@@ -80,7 +83,7 @@ def load_gguf(
     file = _open(path, filename, revision)
     from torchqkern.hf._gguf.model import load_model
 
-    return load_model(file, dtype, attn_implementation)
+    return load_model(file, dtype, attn_implementation, shard_over)
 
 
 def load_gguf_tokenizer(

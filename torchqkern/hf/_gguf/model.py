@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torchqkern._convert import formats_of, hold
 from torchqkern._gguf import GgufFile
 from torchqkern._gguf.file import has_kernel, is_float
 from torchqkern._tensor import QuantTensor
+from torchqkern.distributed import shard_
 from torchqkern.hf._gguf.config import make_config
 from torchqkern.hf._gguf.sources import Source, find_sources
 from torchqkern.hf._quantizer.quantizer import mark_quantized_
@@ -93,7 +95,9 @@ class _Loader:
             )
 
 
-def load_model(file: GgufFile, dtype: torch.dtype, attn_implementation: str) -> PreTrainedModel:
+def load_model(
+    file: GgufFile, dtype: torch.dtype, attn_implementation: str, group: Any
+) -> PreTrainedModel:
     config = make_config(file)
     config.name_or_path = str(file.path)
     try:
@@ -106,8 +110,12 @@ def load_model(file: GgufFile, dtype: torch.dtype, attn_implementation: str) -> 
     loader = _Loader(file, model, dtype)
     with torch.device("cpu"), torch.inference_mode(False):
         _compute_buffers(model)
+        layer_ending_at = {list(layer.modules())[-1]: layer for layer in model.model.layers}
         for name, module in list(model.named_modules()):
             loader.load(name, module)
+            layer = layer_ending_at.get(module)
+            if group is not None and layer is not None and formats_of(layer):
+                shard_(layer, group)  # so that one layer at most is whole
     if config.tie_word_embeddings:
         head, weight = model.get_output_embeddings(), model.get_input_embeddings().weight
         if isinstance(weight, QuantTensor):
@@ -116,5 +124,7 @@ def load_model(file: GgufFile, dtype: torch.dtype, attn_implementation: str) -> 
             head.weight = weight
     if formats_of(model):
         mark_quantized_(model)
+    if group is not None:
+        shard_(model, group)
     loader.warn_of_expansion()
     return model.eval()

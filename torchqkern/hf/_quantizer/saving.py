@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from torchqkern._stored import to_plain
 from torchqkern._tensor import QuantTensor
+from torchqkern.distributed._module import ShardedModule
 from torchqkern.hf._quantizer.staging import staged
 
 # transformers skips a quantization method that it does not know, and gives the layers random
@@ -54,6 +55,11 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
         )
     options["save_original_format"] = False
     if not model._hf_peft_config_loaded:  # with adapters, transformers saves those alone
+        if any(isinstance(module, ShardedModule) for module in model.modules()):
+            raise ValueError(
+                "a sharded model holds one rank's part of its weights, which from_pretrained could "
+                "not load: call save_pretrained before sharding, or save each rank's state_dict()"
+            )
         given = options.get("state_dict")
         state_dict = model.state_dict() if given is None else given
         options["state_dict"] = to_plain(_without_ties(model, state_dict))

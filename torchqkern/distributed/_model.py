@@ -1,0 +1,164 @@
+"""shard_: chooses how each quantized layer of a model is split, and splits it in place."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import sys
+from collections import Counter
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch import nn
+
+from torchqkern._convert import formats_of
+from torchqkern._formats import lookup
+from torchqkern._hf_experts import become
+from torchqkern._hf_saving import is_transformers, make_saveable
+from torchqkern._tensor import QuantTensor
+from torchqkern.distributed._agreement import SameTokens, check_same_model
+from torchqkern.distributed._collectives import all_reduce, place_in
+from torchqkern.distributed._layers import ColumnParallelLinear, ParallelExperts, RowParallelLinear
+from torchqkern.distributed._module import ShardedModule
+from torchqkern.distributed._split import even_sizes
+from torchqkern.nn.experts import QuantExperts, TransformersExperts
+from torchqkern.nn.linear import QuantLinear
+
+if TYPE_CHECKING:
+    from torchqkern.distributed._collectives import Group
+
+# transformers' models whose attention and MLP are known to run on a share of their heads and
+# features. Any other layer gathers its output, which is right whatever its caller does.
+PAIRED_MODELS = (
+    "gemma2",
+    "gemma3",
+    "granitemoe",
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3",
+    "qwen3_moe",
+)
+_PAIRED_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in PAIRED_MODELS}
+
+
+def _replace(layer: nn.Module, part: Any) -> None:
+    """glibc would keep the pages of the whole weights, as holes between the parts."""
+    become(layer, part)
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+class _Sharder:
+    def __init__(self, model: nn.Module, group: Group) -> None:
+        self.group = group
+        self.rank, self.count = place_in(group)
+        self.holders = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
+
+    def obstacle(self, layer: Any) -> str | None:
+        """Why this layer stays whole, if it does."""
+        weights = [p for p in layer.parameters(recurse=False) if isinstance(p, QuantTensor)]
+        if any(self.holders[id(p)] > 1 for p in layer.parameters(recurse=False)):
+            return "tied to another module"
+        if isinstance(layer, nn.Embedding):
+            return "an embedding"
+        is_known = type(layer) in (QuantLinear, QuantExperts, TransformersExperts)
+        if not is_known or "forward" in vars(layer):
+            return "it has a forward of its own"
+        if len(weights[0]) < self.count:
+            return f"fewer {'rows' if weights[0].dim() == 2 else 'experts'} than ranks"
+        return None
+
+    def pair(self, block: Any, firsts: list[str], last: str, units: int) -> list[int] | None:
+        """Splits the outputs of `firsts` and the input of `last` alike, for one all-reduce in all.
+
+        Each layer's features make `units` equal runs that stay whole. Gives each rank's count of
+        them, or None if the block cannot be split so.
+        """
+        layers = [getattr(block, name) for name in [*firsts, last]]
+        *columns, row = layers
+        if any(type(m) is not QuantLinear or self.obstacle(m) for m in layers):
+            return None
+        width = row.in_features // units
+        step = math.lcm(width, lookup(row.weight.format).block) // width
+        shares = even_sizes(units, self.count, step)
+        if not all(shares):
+            return None
+        for layer in columns:
+            sizes = [share * layer.out_features // units for share in shares]
+            _replace(
+                layer, ColumnParallelLinear(layer, self.group, sizes=sizes, gather_output=False)
+            )
+        sizes = [share * width for share in shares]
+        _replace(row, RowParallelLinear(row, self.group, sizes=sizes, input_is_parallel=True))
+        return shares
+
+    def attention(self, block: Any) -> None:
+        """A key head and its query heads stay together, so each rank caches only its own."""
+        units = block.config.num_key_value_heads
+        if shares := self.pair(block, ["q_proj", "k_proj", "v_proj"], "o_proj", units):
+            heads = shares[self.rank]
+            block._own_heads = heads * block.num_key_value_groups, heads  # for optimize_
+            for child in block.children():
+                if not isinstance(child, ShardedModule):
+                    self.sum_gradients(child)
+
+    def sum_gradients(self, norm: nn.Module) -> None:
+        """The norm of queries or keys is whole on each rank, but sees only that rank's heads."""
+        for parameter in norm.parameters():
+            trains = parameter.requires_grad  # it may be unfrozen later
+            parameter.requires_grad_(True).register_hook(partial(all_reduce, group=self.group))
+            parameter.requires_grad_(trains)
+
+    def visit(self, module: Any) -> None:
+        if type(module).__module__ in _PAIRED_MODULES:
+            if hasattr(module, "o_proj"):
+                self.attention(module)
+            elif type(down := getattr(module, "down_proj", None)) is QuantLinear:
+                self.pair(module, ["gate_proj", "up_proj"], "down_proj", down.in_features)
+        elif isinstance(module, QuantLinear | QuantExperts) and not self.obstacle(module):
+            split: Any = (
+                ColumnParallelLinear if isinstance(module, QuantLinear) else ParallelExperts
+            )
+            _replace(module, split(module, self.group))
+
+    def outcome(self, module: nn.Module) -> str | None:
+        if isinstance(module, ColumnParallelLinear):
+            return "column, gathered" if module.gather_output else "column"
+        if isinstance(module, ShardedModule):
+            return "row" if isinstance(module, RowParallelLinear) else "experts"
+        if any(isinstance(p, QuantTensor) for p in module.parameters(recurse=False)):
+            return f"whole: {self.obstacle(module)}"
+        return None
+
+
+def shard_(model: nn.Module, group: Group = None) -> dict[str, str]:
+    """Leaves each rank of `group` its share of the quantized layers of `model`, in place.
+
+    Every rank calls this with the same model, and from then on gives it the same input and gets
+    the whole output. The result tells, by name, how each quantized layer is split.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    sharder = _Sharder(model, group)
+    check_same_model(model, group)
+    if not formats_of(model):
+        raise ValueError("model has no quantized weight; call torchqkern.quantize_ on it first")
+    for name, module in model.named_modules():
+        if isinstance(module, ShardedModule):
+            held_by, asked = (g or dist.group.WORLD for g in (module.group, group))
+            if held_by is not asked:
+                raise ValueError(f"{name or 'model'} is already sharded over another group")
+    for module in model.modules():  # a block comes before its layers
+        sharder.visit(module)
+    for module in filter(is_transformers, model.modules()):
+        make_saveable(module)
+        embedding = getattr(module, "embed_tokens", None)
+        hooks = [] if embedding is None else embedding._forward_pre_hooks.values()
+        if embedding is not None and not any(isinstance(hook, SameTokens) for hook in hooks):
+            embedding.register_forward_pre_hook(SameTokens(group))
+    outcomes = {name: sharder.outcome(module) for name, module in model.named_modules()}
+    return {name: outcome for name, outcome in outcomes.items() if outcome}
