@@ -17,7 +17,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 CUDA_WISH = TORCHQKERN_CUDA=$${TORCHQKERN_CUDA-$$($(PYTHON) -c \
 	'import torch; print("" if torch.version.cuda else 0)')}
 NATIVE_SOURCES = $(shell find csrc test benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' \
-	-o -name '*.cuh')
+	-o -name '*.cuh' -o -name '*.metal' -o -name metal_stdlib)
 
 .PHONY: help demo test lint bench build dev clean
 .NOTPARALLEL:

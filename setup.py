@@ -5,6 +5,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 from tools import native_build
@@ -19,8 +20,17 @@ class NinjaBuild(build_ext):
         )
 
 
+class BuildWithShaders(build_py):
+    """Metal shaders ship as source. An editable install reads them where they are."""
+
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            self.copy_tree("csrc/mps", str(Path(self.build_lib, "torchqkern", "_mps", "shaders")))
+
+
 setup(
     ext_modules=[Extension(f"torchqkern.{lib.name}", [], py_limited_api=True) for lib in LIBRARIES],
-    cmdclass={"build_ext": NinjaBuild},
+    cmdclass={"build_ext": NinjaBuild, "build_py": BuildWithShaders},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

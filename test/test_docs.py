@@ -41,7 +41,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         torchrun("page.py")
         return
     for code in examples(page):
-        if re.search(r"[\"'.]cuda\b", code) and not torch.cuda.is_available():
+        gpu = re.search(r"[\"'.](cuda|mps)\b", code)
+        if gpu and not getattr(torch, gpu[1]).is_available():
             compile(code, str(page), "exec")
             continue
         try:

@@ -71,7 +71,7 @@ def test_check_fails_on_a_wrong_kernel(fault, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("tpu", "must be cpu, cuda or"), ("cuda:99", "cuda:99 is not there")]
+    ("name", "message"), [("tpu", "must be cpu, mps, cuda or"), ("cuda:99", "cuda:99 is not there")]
 )
 def test_check_refuses_a_device_that_is_not_there(name, message, capsys):
     with pytest.raises(SystemExit, match="2"):

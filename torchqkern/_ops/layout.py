@@ -30,7 +30,7 @@ def _cpu_panel_bytes(format: Format, in_features: int) -> int:
 def packed_shape(
     format: Format, out_features: int, in_features: int, device: torch.device
 ) -> tuple[int, ...]:
-    """The shape of one packed matrix. The meta device takes the CPU's."""
+    """The shape of one packed matrix. MPS and the meta device take the CPU's."""
     if device.type == "cuda":
         tile_bytes = PANEL_ROWS * _CUDA_TILE_COLUMNS * format.block_bits // 8
         return panel_count(out_features), _ceil_div(in_features, _CUDA_TILE_COLUMNS), tile_bytes
@@ -39,10 +39,10 @@ def packed_shape(
 
 def check_device(format: Format, device: torch.device) -> None:
     """Raises unless there are kernels for `format` on `device`."""
-    if device.type in ("cpu", "meta"):
+    if device.type in ("cpu", "mps", "meta"):
         return
     if device.type != "cuda":
-        raise ValueError(f"a quantized weight must be on cpu, cuda or meta, got {device}")
+        raise ValueError(f"a quantized weight must be on cpu, cuda, mps or meta, got {device}")
     if not format.is_fpx:
         raise ValueError(
             f"{format.name} has no CUDA kernel, so this weight cannot go to {device}; quantize to "

@@ -2,19 +2,25 @@
 
 import argparse
 import re
+import textwrap
+import warnings
+from collections.abc import Iterator
 
 import torch
 
-from torchqkern import _check, _cuda
+from torchqkern import _check, _cuda, _mps
 from torchqkern._info import info
+from torchqkern._mps import trust
 
 
 def _device(text: str) -> torch.device:
-    match = re.fullmatch(r"cpu|cuda(?::(\d+))?", text)
+    match = re.fullmatch(r"cpu|mps|cuda(?::(\d+))?", text)
     if match is None:
-        raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:<index>, got {text!r}")
-    if text == "cpu":
-        return torch.device("cpu")
+        raise argparse.ArgumentTypeError(f"must be cpu, mps, cuda or cuda:<index>, got {text!r}")
+    if text == "mps" and (reason := _mps.why_unavailable()):
+        raise argparse.ArgumentTypeError(f"mps is not there: {reason}")
+    if text in ("cpu", "mps"):
+        return torch.device(text)
     index, count = int(match[1] or 0), torch.cuda.device_count()
     if index >= count:
         raise argparse.ArgumentTypeError(
@@ -29,21 +35,32 @@ def _device(text: str) -> torch.device:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--device", type=_device, default="cpu", help="cpu (the default), cuda or cuda:<index>"
+        "--device", type=_device, default="cpu", help="cpu (the default), mps, cuda or cuda:<index>"
     )
+
+
+def _on_metal(device: torch.device) -> Iterator[_check.Result]:
+    """An op passes even if the reference stood in for its shader, so those are listed last."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", trust.WARNING)
+        yield from _check.run(device)
+    faults = [f"{kernel} {fault}" for kernel, fault in trust.FAULTS.items() if fault]
+    yield _check.Result("mps", "shaders", len(trust.FAULTS), failures=faults)
 
 
 def run(args: argparse.Namespace) -> int:
     about = info()
-    on_cpu = args.device.type == "cpu"
-    name = about["cpu"]["name"] if on_cpu else torch.cuda.get_device_name(args.device)
+    on_cuda, on_mps = (args.device.type == type for type in ("cuda", "mps"))
+    name = torch.cuda.get_device_name(args.device) if on_cuda else about["cpu"]["name"]
     print(f"torchqkern {about['version']}, torch {about['torch']}, {name}")
+    if on_mps:
+        print(*(f"{key}: {value}" for key, value in _mps.machine().items()), sep="\n")
     cases = failures = 0
-    for result in _check.run(args.device):
+    for result in (_on_metal if on_mps else _check.run)(args.device):
         verdict = "FAILED" if result.failures else "ok"
         print(f"{result.backend:10}{result.name:24}{verdict:8}{result.summary}", flush=True)
         for failure in result.failures:
-            print(f"    {failure}")
+            print(textwrap.indent(failure, "    "))
         cases, failures = cases + result.cases, failures + len(result.failures)
     print(f"{failures} of {cases} cases FAILED" if failures else f"all {cases} cases passed")
     return 1 if failures else 0

@@ -1,0 +1,208 @@
+"""The ops for tensors on MPS, once arguments.py has accepted the call. None waits for the GPU."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchqkern._formats import KV_BLOCK_BYTES, KV_DTYPES
+from torchqkern._mps import arguments, layout
+from torchqkern._mps.attention import Attend, Logits, eights_for
+from torchqkern._mps.layout import padded_rows, with_dense_rows
+from torchqkern._mps.products import Combine, Gate, Product, tokens_at_once
+from torchqkern._mps.rows import MAX_RANK, Decode, Hadamard, Write
+from torchqkern._mps.shader import check_count
+from torchqkern._ops.library import ops
+from torchqkern._ops.moe import _FfnArguments
+
+_WORD = 4  # the widest alignment that a block needs
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _aligned(packed: Tensor) -> Tensor:
+    return packed.clone() if packed.storage_offset() % _WORD else packed
+
+
+def _stored(rows: Tensor, format: str) -> Tensor:
+    return with_dense_rows(rows, math.gcd(KV_BLOCK_BYTES.get(format, 1), _WORD))
+
+
+def _check_mode(activations: str | None) -> None:
+    if activations == "int8":  # Apple's GPUs have no integer dot product to gain by it
+        raise RuntimeError("activations must be 'float' or None on MPS, got 'int8'")
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """Contiguous, as (rows, last size)."""
+    tensor = tensor.contiguous()
+    return tensor if tensor.dim() == 2 else tensor.view(tensor.shape[:-1].numel(), tensor.shape[-1])
+
+
+def _decode(
+    data: Tensor, scales: Tensor | None, ids: Tensor | None, format: str, out: Tensor
+) -> Tensor:
+    check_count(out.shape[:-1].numel(), "the result")
+    if out.numel():
+        data = data if data.dim() <= MAX_RANK else data.flatten(0, -MAX_RANK)
+        Decode(format).run(data, _dense(scales), _dense(ids), out)
+    return out
+
+
+def dequantize(
+    packed: Tensor, scales: Tensor, format: str, rows: int, columns: int, dtype: torch.dtype
+) -> Tensor:
+    out = packed.new_empty((*packed.shape[:-2], rows, columns), dtype=dtype)
+    return _decode(padded_rows(_aligned(packed))[..., :rows, :], scales, None, format, out)
+
+
+def embedding(ids: Tensor, packed: Tensor, scales: Tensor, *rest: Any) -> Tensor:
+    format, rows, columns, dtype = rest
+    out = packed.new_empty((*ids.shape, columns), dtype=dtype)
+    return _decode(padded_rows(_aligned(packed))[:rows], scales, ids, format, out)
+
+
+def _multiply(
+    x: Tensor, weight: tuple[Any, ...], bias: Tensor | None, ids: Tensor | None, y: Tensor
+) -> None:
+    """weight: (packed, scales, format, ...); the rest as Product takes them."""
+    if y.numel():
+        (packed, scales, format, *_), choices, routed = weight, y.shape[0], ids is not None
+        check_count(choices, "the result")
+        tokens = tokens_at_once(choices, packed.shape[0] if routed else None)
+        kernel = Product(format, x.dtype, tokens, routed)
+        kernel.run(x, _aligned(packed), scales.contiguous(), bias, ids, y)
+
+
+def linear(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    format, rows, _, activations = rest
+    _check_mode(activations)
+    y = x.new_empty((*x.shape[:-1], rows))
+    _multiply(_flat(x), (packed, scales, format), _dense(bias), None, _flat(y))
+    return y
+
+
+def moe_matmul(x: Tensor, expert_ids: Tensor, *rest: Any) -> Tensor:
+    *_, rows, _, activations = rest
+    _check_mode(activations)
+    y = x.new_empty((*expert_ids.shape, rows))
+    _multiply(_flat(x), rest, None, expert_ids.contiguous().view(-1), _flat(y))
+    return y
+
+
+def moe_ffn(*rest: Any) -> Tensor:
+    """What lies between the products is FP32, so the result is rounded once."""
+    a = _FfnArguments(*rest)
+    _check_mode(a.activations)
+    x, ids, inner = a.x.contiguous(), a.expert_ids.contiguous(), a.intermediate_size
+    choices, (*first, down) = ids.view(-1), a.weights()
+    gate_up, gated, outputs = (
+        x.new_empty((len(choices), width), dtype=torch.float32)
+        for width in (2 * inner, inner, x.shape[1])
+    )
+    bias = _dense(a.gate_up_bias)
+    if len(first) == 1:
+        _multiply(x, first[0], bias, choices, gate_up)
+    else:
+        for weight, own in zip(first, (slice(0, inner), slice(inner, None)), strict=True):
+            _multiply(x, weight, None if bias is None else bias[:, own], choices, gate_up[:, own])
+    Gate().run(gate_up, a.activation, a.alpha, a.limit, gated)
+    _multiply(gated, down, _dense(a.down_bias), choices, outputs)
+    y = x.new_empty(x.shape)
+    Combine().run(outputs, ids, a.router_weights.contiguous(), y)
+    return y
+
+
+def _attend(
+    query: Tensor,
+    cache: tuple[Any, ...],
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    paging: tuple[Tensor, ...],
+    options: Logits,
+) -> tuple[Tensor, Tensor]:
+    """query: (B, Hq, L, D), or with `paging`, (T, Hq, D)."""
+    key, value, key_format, value_format = cache
+    shape, dims = query.shape[:-1], (query.shape[-1], arguments.head_dim(value, value_format))
+    check_count(shape.numel(), "query")
+    results = query.new_empty((*shape, dims[1])), query.new_empty(shape, dtype=torch.float32)
+    if shape.numel() == 0:
+        return results
+    query, (out, logsumexp) = with_dense_rows(query), results
+    if paging:
+        query, out, logsumexp = (t.transpose(0, 1)[None] for t in (query, out, logsumexp))
+    rows = query.shape[2] * query.shape[1] // key.shape[1] // (len(paging[0]) if paging else 1)
+    formats, eights = (key_format, value_format), eights_for(rows, *dims)
+    Attend(query.dtype, *formats, *dims, eights, bool(paging)).run(
+        *(query, _stored(key, key_format), _stored(value, value_format), mask, _dense(sinks)),
+        *(map(_dense, paging) if paging else (None, None, None)),
+        *(options, out, logsumexp),
+    )
+    return results
+
+
+def attention(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    cache, (mask, sinks) = rest[:4], rest[4:6]
+    if mask is not None:
+        mask = mask.expand(*query.shape[:3], cache[0].shape[2])
+    return _attend(query, cache, mask, sinks, (), Logits(*rest[6:]))
+
+
+def paged_attention(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    sinks, scale, softcap, window = rest[7:]
+    options = Logits(scale, softcap, "lower_right", window)
+    return _attend(query, rest[:4], None, sinks, rest[4:7], options)
+
+
+def kv_write(cache: Tensor, rows: Tensor, format: str) -> None:
+    if cache.dim() > MAX_RANK:
+        for own_cache, own_rows in zip(cache, rows, strict=True):
+            kv_write(own_cache, own_rows, format)
+    elif rows.numel():
+        check_count(rows.shape[:-1].numel(), "rows")
+        Write(format).run(with_dense_rows(rows), None, cache)
+
+
+def kv_write_slots(pool: Tensor, rows: Tensor, slots: Tensor, format: str) -> None:
+    check_count(max(pool.shape[0] * pool.shape[2], rows.shape[:-1].numel()), "pool and rows")
+    if rows.numel() and pool.numel():
+        Write(format).run(with_dense_rows(rows), slots.contiguous(), pool)
+
+
+def kv_read(cache: Tensor, format: str, dtype: torch.dtype) -> Tensor:
+    out = cache.new_empty((*cache.shape[:-1], arguments.head_dim(cache, format)), dtype=dtype)
+    if format in KV_DTYPES:
+        return out.copy_(cache)
+    return _decode(_stored(cache, format), None, None, format, out)
+
+
+def hadamard(x: Tensor, block: int) -> Tensor:
+    y = x.new_empty(x.shape)
+    Hadamard(block).run(x.contiguous(), y)
+    return y
+
+
+def _checked(body: Callable[..., Any]) -> Callable[..., Any]:
+    name = body.__name__
+    accepts = getattr(arguments, name)
+    defaults = tuple(a.default_value for a in getattr(ops, name).default._schema.arguments)
+
+    def kernel(*given: Any) -> Any:
+        given += defaults[len(given) :]  # which the dispatcher leaves out
+        device = given[0].device
+        if any(isinstance(a, Tensor) and a.device != device for a in given) or not accepts(*given):
+            arguments.refuse(name, given)
+        return body(*given)
+
+    return kernel
+
+
+_BODIES: list[Callable[..., Any]] = [
+    *(layout.pack, layout.unpack, dequantize, embedding, linear, moe_matmul, moe_ffn),
+    *(attention, paged_attention, kv_write, kv_write_slots, kv_read, hadamard),
+]
+KERNELS = {body.__name__: _checked(body) for body in _BODIES}
