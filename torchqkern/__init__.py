@@ -1,5 +1,8 @@
 """llama.cpp-class quantized inference inside PyTorch."""
 
+from torchqkern import _startup  # noqa: F401
+
+# isort: split
 from torchqkern import _aten, distributed, nn  # noqa: F401  (_aten registers its handlers)
 from torchqkern._attention import scaled_dot_product_attention
 from torchqkern._convert import QuantizeReport, quantize_

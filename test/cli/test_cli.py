@@ -32,9 +32,23 @@ def test_info_names_the_instruction_set_in_use(isa, capsys):
 def test_the_environment_chooses_the_instruction_set():
     done = python("-m", "torchqkern", "info", "--json", TORCHQKERN_ISA="Portable")
     assert json.loads(done.stdout)["cpu"]["isa"] == "portable"
-    done = python("-m", "torchqkern", "info", TORCHQKERN_ISA="sse9")
-    assert done.returncode == 1
-    assert "TORCHQKERN_ISA must be an instruction set that this CPU runs: portable" in done.stderr
+
+
+@pytest.mark.parametrize("way", ["module", "script", "import"])
+def test_a_bad_instruction_set_is_one_line_on_the_command_line_alone(way, tmp_path):
+    (tmp_path / "torchqkern").write_text("from torchqkern.cli import main")  # as pip's begins
+    (tmp_path / "other.py").write_text("import torchqkern")
+    words = {"module": ["-m", "torchqkern"], "script": [tmp_path / "torchqkern"]}
+    done = python(
+        *words.get(way, [tmp_path / "other.py"]),
+        "info",
+        TORCHQKERN_ISA="sse9",
+        PYTHONPATH=str(PACKAGE.parent),
+    )
+    *traceback, last = done.stderr.splitlines()
+    start = "ValueError" if way == "import" else "torchqkern: error"
+    assert done.returncode == 1 and bool(traceback) == (way == "import")
+    assert last.startswith(f"{start}: TORCHQKERN_ISA must be an instruction set that this CPU runs")
 
 
 def test_import_picks_the_best_instruction_set_and_needs_torch_alone():
