@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -145,7 +146,7 @@ class Plan:
         with _naming(name):
             weights = [quantize(_hf_experts.weight(module, k), str(fits[k][0])) for k in fits]
             stand_in = _hf_experts.quantized(module, *weights)
-        self.commits.append(lambda: _hf_experts.become(module, stand_in))
+        self.commits.append(partial(_hf_experts.become, module, stand_in))
         self.formats |= {getattr(module, f"{key}_proj"): str(fits[key][0]) for key in fits}
         return fits
 
@@ -189,12 +190,8 @@ class Plan:
             return None, note
         with _naming(name):
             quantized = nn.Parameter(quantize(weight, format), requires_grad=False)
-
-        def commit() -> None:
-            for holder, _ in holders:
-                hold(self.modules[holder], quantized)
-
-        self.commits.append(commit)
+        # A closure over the plan would be a cycle, and keep the float weights until a collection.
+        self.commits += [partial(hold, self.modules[holder], quantized) for holder, _ in holders]
         self.formats[weight] = format
         tied = "one weight for " + ", ".join(n for n, _ in holders) if len(holders) > 1 else ""
         return format, "; ".join(part for part in (note, tied) if part)

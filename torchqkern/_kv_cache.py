@@ -1,6 +1,7 @@
 """KVCache: the keys and values of a batch of sequences that grow together."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -256,3 +257,15 @@ class KVCache:
         kernels.kv_write(key_rows.narrow(2, end, count), keys.apply(key), keys.format)
         kernels.kv_write(value_rows.narrow(2, end, count), values.apply(value), values.format)
         self._advance(count, kept, key.dtype)
+
+    def _append_and_attend(
+        self, kernel: Any, query: Tensor, key: Tensor, value: Tensor, undo_to: int, options: Any
+    ) -> Tensor:
+        """`_append` without its checks, and attention; `kernel` writes the rows and reads them."""
+        (keys, values), count = self._encodings, key.shape[2]
+        kept = self._make_room(count, undo_to)
+        (key_rows, value_rows), end = self._buffers, self._end
+        new = keys.apply(key), values.apply(value), end - self._seen_before(self._length), end
+        y = encoded(kernel, query, key_rows, value_rows, keys, values, *new, *options)
+        self._advance(count, kept, key.dtype)
+        return y

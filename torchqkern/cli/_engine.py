@@ -84,7 +84,7 @@ class Engine:
         if self.has_our_cache:
             self.cache = QuantCache(self.model.config, self.type_k, self.type_v)
         for layer in self._layers():
-            layer._options["capacity"] = self._capacity(layer, reserve)
+            layer.reserve(self._capacity(layer, reserve))
 
     def tokens_within(self, nbytes: int, option: str) -> int:
         """The longest sequence for which `clear` reserves at most `nbytes`."""

@@ -63,6 +63,18 @@ class QuantLayer(CacheLayerMixin):
         cache._append(key_states, value_states, self._cropped_to if self.record_past else length)
         return cache._views(cache._seen_before(length) + cache._length - length)
 
+    def update_and_attend(
+        self, kernel: Any, query: Tensor, key: Tensor, value: Tensor, options: tuple[Any, ...]
+    ) -> Tensor:
+        """`update`, then attention, in one call of optimize_'s `kernel`. The cache must exist."""
+        cache: Any = self.cache
+        undo_to = self._cropped_to if self.record_past else cache._length
+        return cache._append_and_attend(kernel, query, key, value, undo_to, options)
+
+    def reserve(self, positions: int) -> None:
+        """Before the first update: the room that the cache starts with."""
+        self._options["capacity"] = positions
+
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         """How many keys the next update gives, and the position of the first."""
         length = self.get_seq_length()

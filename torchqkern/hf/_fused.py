@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import _AutoDispatchBelowAutograd
 
-from torchqkern._attention import attend, encoded, logit_options
+from torchqkern._attention import attend, logit_options
 from torchqkern.hf._cache import QuantCache, QuantLayer
 from torchqkern.hf._parts import Arguments, NotNative, Parts, Reader
 
@@ -50,25 +50,13 @@ def _adds_noise(module: nn.Module, read: Reader) -> bool:
     return any(amounts) and read(module, "training")
 
 
-def _attend_cached(layer: QuantLayer, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
-    """QuantLayer.update, then attention."""
-    cache: Any = layer.cache
-    (keys, values), length, count = cache._encodings, cache._length, key.shape[2]
-    kept = cache._make_room(count, layer._cropped_to if layer.record_past else length)
-    end = cache._end
-    new = keys.apply(key), values.apply(value), end - cache._seen_before(length), end
-    y = encoded(
-        _append_and_attend, query, cache._buffers[0], cache._buffers[1], keys, values, *new, *rest
-    )
-    cache._advance(count, kept, key.dtype)
-    return y
-
-
 class Plan:
-    """How to run one layer, for as long as `read.is_current()`. It records no gradients."""
+    """How to run one layer, for as long as it `is_current`. It records no gradients."""
 
     def __init__(self, layer: nn.Module) -> None:
         self.read = read = Reader()
+        # Not through the reader, which would keep the layer's dict, and so this plan, in a cycle.
+        self.scale = vars(layer).get("residual_multiplier", 1.0)
         modules = [module for _, module in inner_modules(layer, read)]
         # Once asked for any recording, transformers leaves idle hooks for all of them.
         hooks = {getattr(hook, "__name__", "") for m in modules for hook in read.hooks(m)}
@@ -84,6 +72,9 @@ class Plan:
             except NotNative:  # a norm's weight is no plain tensor
                 self.is_possible = False
 
+    def is_current(self, layer: nn.Module) -> bool:
+        return self.read.is_current() and vars(layer).get("residual_multiplier", 1.0) == self.scale
+
     def _read_layer(self, layer: nn.Module) -> None:
         read = self.read
         self.attention = attention = read(layer, "self_attn")
@@ -93,7 +84,6 @@ class Plan:
         is_capped = attention.config.model_type == "gemma2"
         softcap = read(attention, "attn_logit_softcapping") if is_capped else None
         self.logits = logit_options(self.head_dim, read(attention, "scaling"), softcap)
-        self.scale = read(layer, "residual_multiplier", 1.0)
         projections = (read(attention, f"{name}_proj") for name in ("qkv", "q", "k", "v"))
         self.projections = [module for module in projections if module is not None]
 
@@ -149,7 +139,8 @@ class Plan:
         (query, key, value), (visible, causal, window) = qkv, pattern
         layer = cache.layers[self.index] if type(cache) is QuantCache else None
         if type(layer) is QuantLayer and layer.cache is not None:
-            return _attend_cached(layer, *qkv, visible, *self.logits, causal, window or 0)
+            rest = visible, *self.logits, causal, window or 0
+            return layer.update_and_attend(_append_and_attend, query, key, value, rest)
         if cache is not None:
             key, value = cache.update(key, value, self.index, kwargs=options)
         scale, softcap = self.logits

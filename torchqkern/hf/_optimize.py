@@ -4,6 +4,7 @@ Pickled models name this module, so FusedForward can never move.
 """
 
 import warnings
+import weakref
 from typing import Any
 
 import torch
@@ -34,18 +35,26 @@ _NEEDED = {"position_embeddings", "cache"}
 _RECORDINGS = ("output_attentions", "output_router_logits")
 
 
+def _records(layer: Any, options: dict[str, Any]) -> bool:
+    config = layer.self_attn.config
+    return any(options.get(name, getattr(config, name, False)) for name in _RECORDINGS)
+
+
 class FusedForward:
     """The `forward` of one decoder layer. It leaves to the layer's class what it cannot do."""
 
     plan: Plan | None = None
 
     def __init__(self, layer: nn.Module) -> None:
-        self.layer: Any = layer
+        self._layer: Any = weakref.ref(layer)  # which holds this: a cycle would outlive `del model`
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"layer": self.layer}
+        return {"layer": self._layer()}
 
-    def _plan_for(self, x: Tensor, options: dict[str, Any]) -> Plan | None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._layer = weakref.ref(state["layer"])
+
+    def _plan_for(self, layer: Any, x: Tensor, options: dict[str, Any]) -> Plan | None:
         if not x.is_cpu:
             self.plan = None  # which holds weights that the layer has since given up
             if not x.is_meta:
@@ -56,7 +65,7 @@ class FusedForward:
                 )
             return None
         # Only the mask function of attn_implementation="torchqkern" gives a mask a pattern.
-        if getattr(options.get("attention_mask"), "pattern", None) is None or self.layer.training:
+        if getattr(options.get("attention_mask"), "pattern", None) is None or layer.training:
             return None
         if torch.is_grad_enabled() or forward_ad._current_level >= 0:
             warnings.warn(
@@ -71,20 +80,17 @@ class FusedForward:
         if not options.keys() >= _NEEDED or any(_GLOBAL_HOOKS):
             return None
         plan = self.plan
-        if plan is None or not plan.read.is_current():
-            plan = self.plan = Plan(self.layer)
-        if options.get("output_attentions") or (plan.may_record and self._records(options)):
+        if plan is None or not plan.is_current(layer):
+            plan = self.plan = Plan(layer)
+        if options.get("output_attentions") or (plan.may_record and _records(layer, options)):
             return None
         return plan if plan.is_possible else None
 
-    def _records(self, options: dict[str, Any]) -> bool:
-        config = self.layer.self_attn.config
-        return any(options.get(name, getattr(config, name, False)) for name in _RECORDINGS)
-
     def __call__(self, hidden_states: Tensor, *args: Any, **options: Any) -> Tensor:
-        plan = None if is_compiling() or args else self._plan_for(hidden_states, options)
+        layer = self._layer()
+        plan = None if is_compiling() or args else self._plan_for(layer, hidden_states, options)
         if plan is None:
-            return type(self.layer).forward(self.layer, hidden_states, *args, **options)
+            return type(layer).forward(layer, hidden_states, *args, **options)
         mask, angles = options.pop("attention_mask"), options.pop("position_embeddings")
         return plan.run(hidden_states, angles, mask.pattern, options.pop("cache"), options)
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from torchqkern._convert import (
     parameter_bytes,
 )
 from torchqkern._formats import lookup
+from torchqkern._hf_saving import save_with
 from torchqkern._tensor import QuantTensor, check_dtype
 from torchqkern.hf._quantizer import loading, saving
 
@@ -166,7 +166,7 @@ class TorchqkernQuantizer(HfQuantizer):
         if self.pre_quantized:
             model._weight_conversions = []  # those that opened the weights have no inverse
         # transformers has no hook that runs after saving, or when saving fails.
-        model.save_pretrained = partial(saving.save_pretrained, model)
+        save_with(model, saving.save_pretrained)
 
 
 def mark_quantized_(model: PreTrainedModel) -> None:

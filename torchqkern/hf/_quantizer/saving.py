@@ -43,9 +43,12 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
 
     The files replace those in the folder only once all of them are written.
     """
-    original = type(model).save_pretrained.__get__(model)
-    call = inspect.signature(original).bind(*args, **kwargs)
-    options = call.arguments
+    # By the base's signature, since a subclass's may be (*args, **kwargs).
+    options = (
+        inspect.signature(PreTrainedModel.save_pretrained).bind(model, *args, **kwargs).arguments
+    )
+    del options["self"]
+    options |= options.pop("kwargs", {})
     if options.get("push_to_hub"):
         raise ValueError("push_to_hub must be False for a quantized model; call its push_to_hub()")
     if options.get("save_original_format"):
@@ -67,9 +70,8 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
     # While there is a quantizer, transformers discards the `state_dict` argument.
     quantizer, model.hf_quantizer = model.hf_quantizer, None
     try:
-        with staged(options["save_directory"]) as folder:
-            options["save_directory"] = folder
-            original(*call.args, **call.kwargs)
+        with staged(options.pop("save_directory")) as folder:
+            type(model).save_pretrained(model, folder, **options)
             if (folder / "config.json").exists():
                 _add_guard(folder / "config.json")
     finally:

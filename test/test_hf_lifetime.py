@@ -1,0 +1,100 @@
+"""What is attached to a transformers model neither keeps it alive nor changes other models."""
+
+import copy
+import gc
+import pickle
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from gguf_files import small_model, write_model
+from support import assert_same
+from tiny_models import logits
+from transformers import AutoModelForCausalLM, LlamaForCausalLM
+
+import torchqkern as tq
+from torchqkern import _hf_saving
+from torchqkern.hf import QuantCache, TorchqkernConfig, load_gguf, optimize_
+
+
+def quantized(model_type="llama"):
+    model = small_model(model_type)
+    model.set_attn_implementation("sdpa")  # as from_pretrained gives
+    tq.quantize_(model, "q8_0")
+    return model
+
+
+def made(way, folder):
+    if way == "load_gguf":
+        return load_gguf(write_model(folder / "model.gguf", small_model("granitemoe")))
+    if way == "quantize_":
+        return quantized("granitemoe")
+    (quantized if way == "saved" else small_model)("granitemoe").save_pretrained(folder)
+    options = {} if way == "saved" else {"quantization_config": TorchqkernConfig("q8_0")}
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collector")
+@pytest.mark.parametrize("way", ["quantize_", "load_gguf", "config", "saved"])
+def test_del_frees_the_weights_at_once(way, tmp_path):
+    model = made(way, tmp_path)
+    optimize_(model)
+    model.generate(torch.tensor([[3, 4]]), cache=QuantCache(model.config), max_new_tokens=2)
+    model.save_pretrained(tmp_path / "again")
+    held = {n: weakref.ref(p._packed) for n, p in model.named_parameters() if hasattr(p, "format")}
+    del model
+    assert held and [name for name, packed in held.items() if packed() is not None] == []
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_quantize_frees_the_float_weights_at_once():
+    model = small_model("mixtral")
+    floats = [weakref.ref(p) for name, p in model.named_parameters() if "_proj" in name]
+    tq.quantize_(model, "q8_0")
+    assert floats and all(weight() is None for weight in floats)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_model_that_nothing_names_can_be_saved(duplicate, tmp_path):
+    model = quantized()
+    duplicate(model).save_pretrained(tmp_path)
+    assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
+
+
+def test_a_float_model_of_the_same_class_keeps_transformers_own_method():
+    assert quantized().save_pretrained.__module__.startswith("torchqkern")
+    for method in (small_model().save_pretrained, LlamaForCausalLM.save_pretrained):
+        assert method.__module__.startswith("transformers")
+
+
+def test_a_subclass_with_its_own_save_pretrained_runs_it_once(tmp_path):
+    calls = []
+
+    class Counting(LlamaForCausalLM):
+        def save_pretrained(self, save_directory, **options):
+            calls.append(save_directory)
+            super().save_pretrained(save_directory, **options)
+
+    model = Counting(quantized().config)
+    model.save_pretrained(tmp_path)
+    assert calls == [tmp_path]
+    tq.quantize_(model, "q8_0")
+    model.save_pretrained(tmp_path)
+    assert len(calls) == 2
+    assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model.eval()))
+
+
+def test_a_model_with_the_method_bound_as_in_old_pickles_can_be_saved(tmp_path):
+    model = quantized()
+    del model._torchqkern_saver
+    model.save_pretrained = partial(_hf_saving.save_pretrained, model)
+    model.save_pretrained(tmp_path)
+    assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
