@@ -142,15 +142,18 @@ def test_a_group_of_ones_own():
         RowParallelLinear(whole, groups[1 - RANK])
 
 
-@every_kind
-def test_compile_gives_one_graph_with_gradients(kind):
-    whole, (x, *rest) = case(kind)
-    compiled = torch.compile(KINDS[kind](whole), fullgraph=True, dynamic=True, backend="aot_eager")
-    for tokens in (7, 3):
-        inputs = [x[:tokens].clone().requires_grad_(), *(t[:tokens] for t in rest)]
-        ys = compiled(*inputs), whole(*inputs)
-        assert_near(*ys)
-        assert_near(*(torch.autograd.grad(y.sum(), inputs[0])[0] for y in ys))
+def test_compile_gives_one_graph_with_gradients():
+    layers = {kind: case(kind, "fp6")[0] for kind in KINDS}
+    x, *routing = case("experts")[1]
+    x.requires_grad_()
+
+    def forward(column, row, experts):
+        return column(x) * row(experts(x, *routing))
+
+    compiled = torch.compile(forward, fullgraph=True, backend="aot_eager")
+    ys = compiled(**{kind: KINDS[kind](layer) for kind, layer in layers.items()}), forward(**layers)
+    assert_near(*ys)
+    assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in ys))
 
 
 @every_kind

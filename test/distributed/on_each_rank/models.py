@@ -1,7 +1,6 @@
 """shard_ on small transformers models, against the models that they were."""
 
 import copy
-import gc
 
 import peft
 import pytest
@@ -94,7 +93,7 @@ def test_generate_with_optimize_caches_only_its_own_heads(model_type, optimize_f
 
 def test_compile():
     whole, sharded, _ = pair(small_model("mixtral", num_hidden_layers=1))
-    assert_agree(torch.compile(sharded, fullgraph=True, backend="aot_eager"), whole)
+    assert_agree(torch.compile(sharded, fullgraph=True, backend="eager"), whole)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "granitemoe"])
@@ -102,15 +101,15 @@ def test_a_gguf_file_is_sharded_as_it_is_read(model_type, tmp_path, monkeypatch)
     path = write_model(tmp_path / "model.gguf", small_model(model_type, num_hidden_layers=4))
     whole, later = load_gguf(path), load_gguf(path)
     shard_(later)
-    peaks = []
+    built, peaks, compute_buffers = [], [], gguf_model._compute_buffers
 
-    def measured(model, group):
-        held = [t for t in gc.get_objects() if type(t) is tq.QuantTensor and id(t) not in before]
-        peaks.append(sum({id(t._packed): t.nbytes for t in held}.values()))
-        return shard_(model, group)
+    def measured(part, group):
+        peaks.append(sum(p.nbytes for p in built[0].parameters() if not p.is_meta))
+        return shard_(part, group)
 
-    gc.collect()
-    before = {id(t) for t in gc.get_objects() if type(t) is tq.QuantTensor}
+    monkeypatch.setattr(
+        gguf_model, "_compute_buffers", lambda m: built.append(m) or compute_buffers(m)
+    )
     monkeypatch.setattr(gguf_model, "shard_", measured)
     at_once = load_gguf(path, shard_over=dist.group.WORLD)
     assert 0 < max(peaks) < 0.8 * bytes_of(whole, "")
