@@ -19,11 +19,11 @@ CUDA_WISH = TORCHQKERN_CUDA=$${TORCHQKERN_CUDA-$$($(PYTHON) -c \
 NATIVE_SOURCES = $(shell find csrc test benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' \
 	-o -name '*.cuh' -o -name '*.metal' -o -name metal_stdlib)
 
-.PHONY: help demo test lint bench build dev clean
+.PHONY: help demo test lint bench dist check-install build dev clean
 .NOTPARALLEL:
 
 help: ## list these targets
-	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
 
 demo: build ## quantize a small language model and stream an answer; ARGS go to the demo
 	$(PYTHON) examples/demo.py $(ARGS)
@@ -41,13 +41,19 @@ lint: dev ## ruff, mypy and clang-format
 bench: dev build ## time linear against its peers; ARGS go to the driver
 	$(PYTHON) -m benchmarks.linear $(ARGS)
 
+dist: dev ## write an sdist and a wheel to dist/
+	@$(CUDA_WISH) $(PYTHON) -m tools.check_install --ways
+
+check-install: dev ## install those and a git URL outside the checkout, and run each; takes ARGS
+	@$(CUDA_WISH) $(PYTHON) -m tools.check_install $(ARGS)
+
 build: $(RUN_ENV) ## compile what changed
 	@$(CUDA_WISH) $(PYTHON) setup.py -q build_ext --inplace
 
 dev: $(DEV_ENV) ## install the test and lint tools
 
 clean: ## remove what was compiled
-	rm -rf build torchqkern/*.so
+	rm -rf build dist torchqkern/*.so
 
 $(VENV)/.torch:
 	python3 -m venv $(VENV)
