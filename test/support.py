@@ -118,7 +118,7 @@ def torchrun(*arguments):
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", *arguments]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    env["PYTHONPATH"] = os.path.dirname(tq.__path__[0])  # the copy that is under test
+    env["PYTHONPATH"] = os.pathsep.join([os.path.dirname(tq.__path__[0]), *sys.path])
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

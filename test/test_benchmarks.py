@@ -127,3 +127,12 @@ def test_kv_formats_measures_each_rotation_that_applies(tmp_path):
 def test_attention_holds_a_small_part_of_its_logits(tmp_path):
     (row,) = run("attention_memory", "--lengths 4096", tmp_path, timed=False)
     assert max(row["f32 prefill"], row["q8_0 prefill"]) < row["all logits"] / 2
+
+
+def test_format_quality_ranks_a_fine_format_over_a_coarse_one(tmp_path):
+    tiny_models = pytest.importorskip("tiny_models")
+    tiny_models.tiny_model().save_pretrained(tmp_path)
+    tiny_models.byte_tokenizer().save_pretrained(tmp_path)
+    arguments = f"--model {tmp_path} --formats q8_0 fp4 --tokens 24"
+    fine, coarse = run("format_quality", arguments, tmp_path, timed=False)
+    assert 0 < 10 * fine["KL"] < coarse["KL"] and fine["MB"] > coarse["MB"]

@@ -1,4 +1,7 @@
-"""Runs the examples of the manual: each page's `python` blocks, in order, as one program."""
+"""Runs the examples of the manual: each page's `python` blocks, in order, as one program.
+
+cli/test_manual.py runs the examples of the command line.
+"""
 
 import re
 from pathlib import Path
@@ -12,6 +15,7 @@ import torchqkern as tq
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOWNLOADS = re.compile(r"from_pretrained|pipeline\(")
 
 
 def examples(page):
@@ -26,7 +30,7 @@ def prose(page):
 
 
 def case(page):
-    downloads = any("from_pretrained" in code for code in examples(page))
+    downloads = any(DOWNLOADS.search(code) for code in examples(page))
     return pytest.param(page, id=page.name, marks=[pytest.mark.download] * downloads)
 
 
@@ -48,7 +52,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         try:
             exec(compile(code, str(page), "exec"), names)
         except OSError as error:
-            if "from_pretrained" not in code:
+            if not DOWNLOADS.search(code):
                 raise
             pytest.skip(f"the model could not be downloaded: {error}")
 
