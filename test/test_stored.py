@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_same, both_kinds, quant_linear
+from safetensors.torch import load_file
+from support import assert_near, assert_same, both_kinds, quant_linear
 
 import torchqkern as tq
 
@@ -31,6 +32,22 @@ def test_version_1_opens(name):
         ("fp6_e3m2", torch.bfloat16),
     ]
     assert_same({key: w.dequantize(torch.float32) for key, w in state.items()}, stored_values())
+
+
+def test_every_format_of_version_1_keeps_its_values():
+    state = tq.from_plain(load_file(DATA / "every_format_v1.safetensors"))
+    weights = {key: value for key, value in state.items() if isinstance(value, tq.QuantTensor)}
+    assert len(weights) == 30
+    for format, weight in weights.items():
+        assert weight.format == format
+        assert_same(weight.dequantize(), state[f"{format}.values"])
+
+
+def test_modules_pickled_in_version_1_run():
+    saved = torch.load(DATA / "modules_v1.pt", weights_only=False)
+    embedding, linear, experts = saved["modules"]
+    y = experts(linear(embedding(torch.arange(4))), saved["expert_ids"], torch.ones(4, 2))
+    assert_near(y, saved["output"])
 
 
 def test_a_later_version_is_refused(tmp_path, monkeypatch):
