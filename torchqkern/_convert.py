@@ -13,6 +13,7 @@ from torchqkern._formats import Format, lookup
 from torchqkern._hf_saving import make_saveable
 from torchqkern._tensor import QuantTensor, quantize
 from torchqkern.nn import QuantEmbedding, QuantExperts, QuantLinear
+from torchqkern.nn._module import become
 
 Filter = Callable[[nn.Module, str], bool]
 Outcome = tuple[str | None, str]  # a format, or None for floating point, and a note
@@ -146,7 +147,7 @@ class Plan:
         with _naming(name):
             weights = [quantize(_hf_experts.weight(module, k), str(fits[k][0])) for k in fits]
             stand_in = _hf_experts.quantized(module, *weights)
-        self.commits.append(partial(_hf_experts.become, module, stand_in))
+        self.commits.append(partial(become, module, stand_in))
         self.formats |= {getattr(module, f"{key}_proj"): str(fits[key][0]) for key in fits}
         return fits
 

@@ -88,11 +88,3 @@ def quantized(module: Any, gate_up: Any, down: Any, **biases: Any) -> QuantExper
         reordered = nn.Parameter(_gate_first(module, bias.detach()), bias.requires_grad)
         biases = {"gate_up_bias": reordered, "down_bias": module.down_proj_bias}
     return TransformersExperts(gate_up, down, **biases, **(gating(module) or {}))
-
-
-def become(module: nn.Module, stand_in: QuantExperts) -> None:
-    """Turns the module into its stand-in, keeping its hooks and every reference to it."""
-    common = vars(nn.Module())
-    module.__class__ = type(stand_in)
-    module._parameters, module._modules = stand_in._parameters, stand_in._modules
-    vars(module).update({key: value for key, value in vars(stand_in).items() if key not in common})

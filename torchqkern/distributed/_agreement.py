@@ -21,7 +21,7 @@ _SEED = "give every rank the same torch.manual_seed"
 def _fingerprint(value: Tensor) -> tuple[Any, ...]:
     if isinstance(value, QuantTensor):
         return value.shape, value.dtype, value.format, checksum(value._canonical(), value._scales)
-    return value.shape, value.dtype, checksum(value.detach())
+    return value.shape, value.dtype, checksum(value.detach().contiguous())
 
 
 def check_same_model(model: nn.Module, group: Group) -> None:

@@ -14,7 +14,6 @@ from torch import nn
 
 from torchqkern._convert import formats_of
 from torchqkern._formats import lookup
-from torchqkern._hf_experts import become
 from torchqkern._hf_saving import is_transformers, make_saveable
 from torchqkern._tensor import QuantTensor
 from torchqkern.distributed._agreement import SameTokens, check_same_model
@@ -22,6 +21,7 @@ from torchqkern.distributed._collectives import all_reduce, place_in
 from torchqkern.distributed._layers import ColumnParallelLinear, ParallelExperts, RowParallelLinear
 from torchqkern.distributed._module import ShardedModule
 from torchqkern.distributed._split import even_sizes
+from torchqkern.nn._module import become
 from torchqkern.nn.experts import QuantExperts, TransformersExperts
 from torchqkern.nn.linear import QuantLinear
 
@@ -45,7 +45,7 @@ PAIRED_MODELS = (
 _PAIRED_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in PAIRED_MODELS}
 
 
-def _replace(layer: nn.Module, part: Any) -> None:
+def _replace(layer: nn.Module, part: ShardedModule) -> None:
     """glibc would keep the pages of the whole weights, as holes between the parts."""
     become(layer, part)
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):

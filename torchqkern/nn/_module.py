@@ -30,6 +30,14 @@ def check_activations(activations: str | None) -> None:
         raise ValueError(f"activations must be 'int8', 'float' or None, got {activations!r}")
 
 
+def become(module: nn.Module, stand_in: nn.Module) -> None:
+    """Turns the module into its stand-in, keeping its hooks and every reference to it."""
+    common = vars(nn.Module())
+    module.__class__ = type(stand_in)
+    module._parameters, module._modules = stand_in._parameters, stand_in._modules
+    vars(module).update({key: value for key, value in vars(stand_in).items() if key not in common})
+
+
 class QuantModule(nn.Module):
     _quantized: ClassVar[tuple[str, ...]]  # the parameters that are QuantTensors
 

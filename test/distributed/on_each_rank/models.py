@@ -146,6 +146,13 @@ def test_save_pretrained_writes_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_sharding_in_inference_mode_and_casting_afterwards():
+    with torch.inference_mode():
+        whole, sharded, _ = pair(small_model("qwen3_moe", attention_bias=True))
+        assert_agree(sharded, whole)
+        assert_agree(sharded.to(torch.float16), whole.to(torch.float16))
+
+
 def test_a_second_call_changes_nothing():
     whole, sharded, how = pair(small_model("qwen3"))
     assert shard_(sharded, dist.group.WORLD) == how

@@ -17,6 +17,7 @@ from torchqkern.distributed import shard_
 from torchqkern.hf._gguf.config import make_config
 from torchqkern.hf._gguf.sources import Source, find_sources
 from torchqkern.hf._quantizer.quantizer import mark_quantized_
+from torchqkern.nn._module import become
 
 
 def _compute_buffers(model: PreTrainedModel) -> None:
@@ -67,7 +68,7 @@ class _Loader:
             return False
         weights = tuple(self.quantized([source]) for source in first)
         gate_up = weights if len(weights) == 2 else weights[0]
-        _hf_experts.become(module, _hf_experts.quantized(module, gate_up, self.quantized(down)))
+        become(module, _hf_experts.quantized(module, gate_up, self.quantized(down)))
         return True
 
     def load(self, prefix: str, module: nn.Module) -> None:

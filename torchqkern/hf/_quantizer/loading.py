@@ -17,7 +17,7 @@ from torchqkern import _hf_experts
 from torchqkern._convert import hold
 from torchqkern._stored import SUFFIXES, from_plain
 from torchqkern._tensor import QuantTensor, quantize
-from torchqkern.nn._module import frozen
+from torchqkern.nn._module import become, frozen
 
 # A float parameter, and the names of the quantized weights that may be stored in its place.
 _STORED_WEIGHTS = {
@@ -65,7 +65,7 @@ def _install_experts(module: Any, parts: dict[str, Any]) -> None:
     gate_up = parts["gate_up"] if "gate_up" in parts else (parts["gate"], parts["up"])
     biases = {k: nn.Parameter(parts[k]) for k in _STORED_BIASES.values() if k in parts}
     stand_in = _hf_experts.quantized(module, gate_up, parts["down"], **biases)
-    _hf_experts.become(module, stand_in.train(module.training))
+    become(module, stand_in.train(module.training))
 
 
 class Arrivals:
