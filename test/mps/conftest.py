@@ -1,7 +1,8 @@
-"""Every test here runs its ops on Metal; see metal_support.py."""
+"""Fixtures that send a test's ops to Metal; see metal_support.py."""
 
 import sys
 import warnings
+from collections import defaultdict
 
 import pytest
 import torch
@@ -23,16 +24,29 @@ def compiler(monkeypatch):
 
 
 @pytest.fixture
-def metal(compiler):
-    """New memory is full of NaN, and no kernel may give way to the reference."""
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    try:
-        with Metal(), warnings.catch_warnings():
-            warnings.filterwarnings("error", trust.WARNING)
-            yield
-    finally:
-        torch._C._set_deterministic_algorithms(False)
-        faults = [kernel for kernel, fault in trust.FAULTS.items() if fault]
-        for kernel in faults:
-            del trust.FAULTS[kernel]
+def shaders(compiler):
+    """No kernel may give way to the reference."""
+    with Metal(), warnings.catch_warnings():
+        warnings.filterwarnings("error", trust.WARNING)
+        yield
+    faults = {kernel: fault for kernel, fault in trust.FAULTS.items() if fault}
+    for kernel in faults:
+        del trust.FAULTS[kernel]  # so that the next test to need it fails too
     assert not faults
+
+
+@pytest.fixture
+def fallback(monkeypatch):
+    """Every kernel has given way."""
+    monkeypatch.setattr(trust, "FAULTS", defaultdict(lambda: "is switched off"))
+    with Metal():
+        yield
+
+
+@pytest.fixture(params=["shaders", "fallback"])
+def metal(request):
+    """Each of the two in turn, with new memory full of NaN."""
+    request.getfixturevalue(request.param)
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch._C._set_deterministic_algorithms(False)

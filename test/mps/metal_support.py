@@ -27,13 +27,13 @@ some_formats = pytest.mark.parametrize("format", SOME_FORMATS)
 
 def _on_gpu(tensor):
     """With the same strides and storage offset."""
-    whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    whole = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage())
     return whole.to("mps").as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 class Metal(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace != "torchqkern" or op._opname == "quantize":
+        if op.namespace != "torchqkern" or op._opname == "quantize" or args[0].is_mps:
             return op(*args, **kwargs or {})
         if op._opname not in KERNELS:  # a backward pass, which calls other ops
             with self:

@@ -97,7 +97,7 @@ BARRIERS = [
 
 @emulated_only
 @pytest.mark.parametrize(("file", "line"), BARRIERS)
-def test_each_barrier_is_needed_and_no_order_of_threads_matters(emulator, metal, file, line):
+def test_each_barrier_is_needed_and_no_order_of_threads_matters(emulator, shaders, file, line):
     assert file == "matmul.metal", "give this test a call that reaches the new barrier"
     weight, values = random_weight("q8_0", 64, 256)
     x = torch.randn(9, 256)

@@ -81,7 +81,7 @@ def test_a_shader_that_does_not_compile(spoil):
         ("formats/blocks32.h", "part), 8.0f)", "part), 7.0f)", multiplies),
         ("fragment.h", "(lane >> 1 & 3u)", "(~lane >> 1 & 3u)", lambda: multiplies(tokens=9)),
         ("attention/attend.metal", "precise::tanh(logit)", "logit", attends),
-        ("attention/attend.metal", "if (may_hide) screen", "if (false) screen", attends),
+        ("attention/attend.metal", "if (hides_any) screen", "if (false) screen", attends),
         ("attention/merge.metal", "uint s = 0", "uint s = 1", attends),
         ("attention/write_blocks.metal", "codes[1] << 4", "codes[0] << 4", writes),
     ],

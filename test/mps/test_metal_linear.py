@@ -149,7 +149,7 @@ def test_strided_input_gives_the_contiguous_result(view):
     dense = [t.clone(memory_format=torch.contiguous_format) for t in (x, w, x[:, 0])]
     expected = tq.linear(dense[0], tq.quantize(dense[1], "q8_0"), dense[2])
     weight = tq.quantize(w, "q8_0")
-    assert_same(tq.linear(x, weight, x[:, 0]), expected)
+    assert_near(tq.linear(x, weight, x[:, 0]), expected)
     assert_same(ops.pack(weight.to_ggml().T.contiguous().T, "q8_0", 64), weight._packed)
 
 

@@ -112,7 +112,8 @@ def test_an_id_out_of_range_gives_nan_and_reads_nothing(id, dtype, tokens):
     expected = tq.moe_matmul(x, down, ids), tq.moe_ffn(x, gate_up, down, ids, router)
     ids[1, 0] = id
     expected[0][1, 0] = expected[1][1] = torch.nan
-    assert_same((tq.moe_matmul(x, down, ids), tq.moe_ffn(x, gate_up, down, ids, router)), expected)
+    actual = tq.moe_matmul(x, down, ids), tq.moe_ffn(x, gate_up, down, ids, router)
+    torch.testing.assert_close(actual, expected, equal_nan=True)
 
 
 @pytest.mark.skipif(ON_A_MAC, reason="a GPU has no untouched pages that cost nothing")

@@ -11,7 +11,7 @@ from torchqkern._formats import KV_BLOCK_BYTES, KV_DTYPES
 from torchqkern._mps import arguments, layout
 from torchqkern._mps.attention import Attend, Logits, eights_for
 from torchqkern._mps.layout import padded_rows, with_dense_rows
-from torchqkern._mps.products import Combine, Gate, Product, tokens_at_once
+from torchqkern._mps.products import Combine, Gate, product_for
 from torchqkern._mps.rows import MAX_RANK, Decode, Hadamard, Write
 from torchqkern._mps.shader import check_count
 from torchqkern._ops.library import ops
@@ -33,14 +33,8 @@ def _stored(rows: Tensor, format: str) -> Tensor:
 
 
 def _check_mode(activations: str | None) -> None:
-    if activations == "int8":  # Apple's GPUs have no integer dot product to gain by it
+    if activations == "int8":  # simdgroup matrices hold floats alone, so it would gain nothing
         raise RuntimeError("activations must be 'float' or None on MPS, got 'int8'")
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    """Contiguous, as (rows, last size)."""
-    tensor = tensor.contiguous()
-    return tensor if tensor.dim() == 2 else tensor.view(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
 def _decode(
@@ -70,11 +64,10 @@ def _multiply(
     x: Tensor, weight: tuple[Any, ...], bias: Tensor | None, ids: Tensor | None, y: Tensor
 ) -> None:
     """weight: (packed, scales, format, ...); the rest as Product takes them."""
-    if y.numel():
-        (packed, scales, format, *_), choices, routed = weight, y.shape[0], ids is not None
-        check_count(choices, "the result")
-        tokens = tokens_at_once(choices, packed.shape[0] if routed else None)
-        kernel = Product(format, x.dtype, tokens, routed)
+    if count := y.numel():
+        packed, scales, format = weight[:3]
+        experts = None if ids is None else packed.shape[0]
+        kernel = product_for(format, x.dtype, count // y.shape[-1], experts)
         kernel.run(x, _aligned(packed), scales.contiguous(), bias, ids, y)
 
 
@@ -82,7 +75,7 @@ def linear(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, *rest
     format, rows, _, activations = rest
     _check_mode(activations)
     y = x.new_empty((*x.shape[:-1], rows))
-    _multiply(_flat(x), (packed, scales, format), _dense(bias), None, _flat(y))
+    _multiply(x.contiguous(), (packed, scales, format), _dense(bias), None, y)
     return y
 
 
@@ -90,7 +83,7 @@ def moe_matmul(x: Tensor, expert_ids: Tensor, *rest: Any) -> Tensor:
     *_, rows, _, activations = rest
     _check_mode(activations)
     y = x.new_empty((*expert_ids.shape, rows))
-    _multiply(_flat(x), rest, None, expert_ids.contiguous().view(-1), _flat(y))
+    _multiply(x.contiguous(), rest, None, expert_ids.contiguous(), y)
     return y
 
 
@@ -99,19 +92,19 @@ def moe_ffn(*rest: Any) -> Tensor:
     a = _FfnArguments(*rest)
     _check_mode(a.activations)
     x, ids, inner = a.x.contiguous(), a.expert_ids.contiguous(), a.intermediate_size
-    choices, (*first, down) = ids.view(-1), a.weights()
+    *first, down = a.weights()
     gate_up, gated, outputs = (
-        x.new_empty((len(choices), width), dtype=torch.float32)
+        x.new_empty((ids.numel(), width), dtype=torch.float32)
         for width in (2 * inner, inner, x.shape[1])
     )
     bias = _dense(a.gate_up_bias)
     if len(first) == 1:
-        _multiply(x, first[0], bias, choices, gate_up)
+        _multiply(x, first[0], bias, ids, gate_up)
     else:
         for weight, own in zip(first, (slice(0, inner), slice(inner, None)), strict=True):
-            _multiply(x, weight, None if bias is None else bias[:, own], choices, gate_up[:, own])
+            _multiply(x, weight, None if bias is None else bias[:, own], ids, gate_up[:, own])
     Gate().run(gate_up, a.activation, a.alpha, a.limit, gated)
-    _multiply(gated, down, _dense(a.down_bias), choices, outputs)
+    _multiply(gated, down, _dense(a.down_bias), ids, outputs)
     y = x.new_empty(x.shape)
     Combine().run(outputs, ids, a.router_weights.contiguous(), y)
     return y
@@ -189,12 +182,17 @@ def hadamard(x: Tensor, block: int) -> Tensor:
 def _checked(body: Callable[..., Any]) -> Callable[..., Any]:
     name = body.__name__
     accepts = getattr(arguments, name)
-    defaults = tuple(a.default_value for a in getattr(ops, name).default._schema.arguments)
+    schema = getattr(ops, name).default._schema.arguments
+    defaults = tuple(argument.default_value for argument in schema)
+    others = [i for i, argument in enumerate(schema) if "Tensor" in str(argument.type)][1:]
 
     def kernel(*given: Any) -> Any:
         given += defaults[len(given) :]  # which the dispatcher leaves out
         device = given[0].device
-        if any(isinstance(a, Tensor) and a.device != device for a in given) or not accepts(*given):
+        for i in others:
+            if given[i] is not None and given[i].device != device:
+                arguments.refuse(name, given)
+        if not accepts(*given):
             arguments.refuse(name, given)
         return body(*given)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,15 @@ from torch import Tensor
 from torchqkern import reference
 from torchqkern._formats import lookup
 from torchqkern._mps.layout import UNIT, pack, padded_rows
-from torchqkern._mps.shader import ELEMENTS, Shader, ceil_div, format_type, shader, type_code
+from torchqkern._mps.shader import (
+    ELEMENTS,
+    Shader,
+    ceil_div,
+    check_count,
+    format_type,
+    shader,
+    type_code,
+)
 from torchqkern._mps.trust import Kernel, Samples
 from torchqkern._ops.layout import FLOAT_DTYPES, PANEL_ROWS
 from torchqkern._ops.library import ops
@@ -22,15 +30,6 @@ from torchqkern.reference.moe import ACTIVATIONS, ALPHA, activate
 _MATVEC_ROWS = {1: 4, 4: 2}
 _MATVEC_SIMDGROUPS = 2
 _MATMUL_SIMDGROUPS = 4
-
-
-def tokens_at_once(choices: int, experts: int | None) -> int:
-    """Which product to run. The limits come from counting instructions, not from timings."""
-    if experts is None and choices <= 8:
-        return 1 if choices == 1 else 4
-    if experts is not None and choices <= 3 * experts:
-        return 1
-    return 32 if choices <= 32 * (experts or 1) else 64
 
 
 @cache
@@ -55,9 +54,9 @@ def _route(ids: Tensor, experts: int, tile_size: int) -> tuple[Tensor, Tensor]:
 class Product(Kernel):
     """y[choice] = x[its input] @ weight[its expert].T + bias[its expert].
 
-    x: (inputs, K), where each input serves choices / inputs choices in turn; ids: (choices,), or
-    None for one matrix; bias: (experts, N), (N,) or None; y: (choices, N). All are contiguous,
-    but that the rows of bias and of y may lie apart.
+    y: (..., N) has a row for each choice, and `ids` its expert, unless there is one matrix.
+    x: (..., K), where each row serves equally many choices in turn. bias: (experts, N) or (N,).
+    All are contiguous, but that the rows of a 2-D bias or y may lie apart.
     """
 
     format: str
@@ -74,7 +73,9 @@ class Product(Kernel):
         ids: Tensor | None,
         y: Tensor,
     ) -> None:
-        (inputs, columns), (choices, rows) = x.shape, y.shape
+        columns, rows = x.shape[-1], y.shape[-1]
+        choices, y_stride = y.numel() // rows, y.stride(0) if y.dim() == 2 else rows
+        inputs = x.numel() // columns if columns else 1
         if columns % UNIT:
             x = F.pad(x, (0, -columns % UNIT))
         panels, panel_bytes = packed.shape[-2:]
@@ -83,7 +84,7 @@ class Product(Kernel):
             *(rows, units, panel_bytes // PANEL_ROWS, panels * panel_bytes, scales.shape[-1]),
             *(choices, choices // inputs, units * UNIT * x.element_size()),
             *(experts, type_code(ids)),
-            *(type_code(bias), 0 if bias is None else bias.stride(0), type_code(y), y.stride(0)),
+            *(type_code(bias), 0 if bias is None else bias.stride(0), type_code(y), y_stride),
         ]
         product = _product_shader(self.format, self.dtype, self.tokens)
         tiles = ceil_div(choices, self.tokens)
@@ -114,10 +115,12 @@ class Product(Kernel):
         ids: Tensor | None,
         y: Tensor,
     ) -> None:
-        x, (choices, rows) = x.float(), y.shape
+        x, y = x.float().view(x.shape[:-1].numel(), x.shape[-1]), y.view(-1, y.shape[-1])
+        choices, rows = y.shape
         if ids is None:
             y.copy_(self._multiply(x, packed, scales, rows) + (0 if bias is None else bias))
             return
+        ids = ids.view(-1)
         on_host = ids.cpu()
         total = x.new_zeros(y.shape).masked_fill_((ids != -1)[:, None], torch.nan)
         for expert in on_host[(on_host >= 0) & (on_host < len(packed))].unique().tolist():
@@ -138,6 +141,19 @@ class Product(Kernel):
         x, bias = randn(inputs, columns, dtype=self.dtype), randn(*stack, rows, dtype=self.dtype)
         y = randn(inputs if ids is None else len(ids), rows, dtype=self.dtype)
         yield x, pack(data, self.format, columns), scales, bias, ids, y
+
+
+@lru_cache(maxsize=256)
+def product_for(format: str, dtype: torch.dtype, choices: int, experts: int | None) -> Product:
+    """`experts` is None for linear. The limits come from counting instructions, not timings."""
+    check_count(choices, "the result")
+    if experts is None and choices <= 8:
+        tokens = 1 if choices == 1 else 4
+    elif experts is not None and choices <= 3 * experts:
+        tokens = 1
+    else:
+        tokens = 32 if choices <= 32 * (experts or 1) else 64
+    return Product(format, dtype, tokens, experts is not None)
 
 
 @dataclass(frozen=True)

@@ -93,14 +93,14 @@ class Shader:
             raise RuntimeError(f"it needs simdgroups of {LANES} threads, and this GPU has {width}")
         return function
 
-    def launch(self, groups: tuple[int, int, int], *arguments: Argument) -> None:
+    def launch(self, groups: tuple[int, int, int], first: Tensor, *rest: Argument) -> None:
         """Queues whole threadgroups. A tensor is bound at its first element, without strides."""
         if 0 in groups:
             return
-        device = next(a.device for a in arguments if isinstance(a, Tensor))
+        absent = _placeholder(first.device)
         bound = [
-            _placeholder(device) if a is None or (isinstance(a, Tensor) and not a.numel()) else a
-            for a in arguments
+            a if type(a) is list or (a is not None and a.numel()) else absent  # type: ignore[union-attr]
+            for a in (first, *rest)
         ]
         threads = groups[0] * self.threads, groups[1], groups[2]
         self._function(*bound, threads=threads, group_size=(self.threads, 1, 1))

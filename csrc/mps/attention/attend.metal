@@ -48,8 +48,13 @@ TQ_INLINE uint staged_at(uint unit, uint own_row, uint lane) {
   return (unit * 2 * kEights + own_row) * kLanes + lane;
 }
 
-// What is added to a logit; -infinity hides the key.
-TQ_INLINE float mask_at(constant Attention& job, const device uchar* mask, long index) {
+// -infinity hides the key.
+TQ_INLINE float added_to_logit(constant Attention& job, const device uchar* mask, Sequence sequence,
+                               QueryRow row, int key) {
+  const int2 sees = visible_keys(job, sequence, row.query);
+  if (key < sees.x || key >= sees.y) return -INFINITY;
+  if (job.mask_type == kAbsent) return 0.0f;
+  const long index = offset_of(job.mask_strides, sequence, row) + key * job.mask_strides[3];
   if (job.mask_type == kBool) return mask[index] != 0 ? 0.0f : -INFINITY;
   return load_float(mask, index, job.mask_type);
 }
@@ -95,8 +100,9 @@ TQ_INLINE void multiply_keys(const device uchar* keys, uint2 place,
   TQ_UNROLL for (uint k = 0; k < 4; ++k) rows[k] = row_from(keys, place, 8 * k + row_of_lane(lane));
   for (uint unit = 0; unit < kKeyUnits; ++unit) {
     float4 queries[2 * kEights];
-    TQ_UNROLL for (uint r = 0; r < 2 * kEights; ++r) queries[r] =
-        Query::widen(staged[staged_at(unit, r, lane)]);
+    TQ_UNROLL for (uint r = 0; r < 2 * kEights; ++r) {
+      queries[r] = Query::widen(staged[staged_at(unit, r, lane)]);
+    }
     TQ_UNROLL for (uint k = 0; k < 4; ++k) {
       const Piece key = Keys::piece(rows[k], 4 * unit + pair_of_lane(lane));
       TQ_UNROLL for (uint i = 0; i < 4; ++i) {
@@ -123,7 +129,7 @@ TQ_INLINE void raise_maxima(const thread Logits& logits, thread Running& running
 }
 
 TQ_INLINE void add_values(const device uchar* values, uint2 place, uint first_piece, uint lane,
-                          const thread Logits& logits, bool may_hide, thread Running& running) {
+                          const thread Logits& logits, bool hides_any, thread Running& running) {
   TQ_UNROLL for (uint k = 0; k < 4; ++k) {
     float2 weights[kEights];
     TQ_UNROLL for (uint e = 0; e < kEights; ++e) {
@@ -137,7 +143,7 @@ TQ_INLINE void add_values(const device uchar* values, uint2 place, uint first_pi
     TQ_UNROLL for (uint c = 0; c < kChunks; ++c) {
       const uint index = min(first_piece + 8 * c, kValuePieces - 1);
       Piece a = Values::piece(even, index), b = Values::piece(odd, index);
-      if (may_hide) screen(a, b, logits[k], running.sums[c]);
+      if (hides_any) screen(a, b, logits[k], running.sums[c]);
       TQ_UNROLL for (uint e = 0; e < kEights; ++e) {
         thread float2* sums = running.sums[c][e];
         TQ_UNROLL for (uint i = 0; i < 4; ++i) {
@@ -203,31 +209,30 @@ kernel void tq_attend(
 
     const bool may_hide =
         job.mask_type != kAbsent || first < last_sees.x || first + 32 > first_sees.y;
+    uint hidden = 0;
     TQ_UNROLL for (uint r = 0; r < 2 * kEights; ++r) {
       TQ_UNROLL for (uint k = 0; k < 4; ++k) {
         float logit = logits[k][r / 2][r % 2] * scaling.gain;
         if (scaling.softcap != 0.0f) logit = scaling.softcap * precise::tanh(logit);
         if (may_hide) {
-          const int key = first + int(8 * k + line);
-          const int2 sees = visible_keys(job, sequence, rows[r].query);
-          float added = key >= sees.x && key < sees.y ? 0.0f : -INFINITY;
-          if (added == 0.0f && job.mask_type != kAbsent) {
-            added =
-                mask_at(job, mask,
-                        offset_of(job.mask_strides, sequence, rows[r]) + key * job.mask_strides[3]);
-          }
+          const float added =
+              added_to_logit(job, mask, sequence, rows[r], first + int(8 * k + line));
           logit = added == -INFINITY ? added : logit + added;
+          hidden += uint(added == -INFINITY);
         }
         logits[k][r / 2][r % 2] = logit;
       }
     }
+    if (may_hide) hidden = simd_sum(hidden);
+    if (hidden == 32 * 8 * kEights) continue;
     raise_maxima(logits, running);
-    add_values(values, place.value, first_piece, lane, logits, may_hide, running);
+    add_values(values, place.value, first_piece, lane, logits, hidden > 0, running);
   }
 
   const float poison = simd_all(is_sound) ? 0.0f : NAN;
-  TQ_UNROLL for (uint e = 0; e < kEights; ++e) running.totals[e] =
-      column_sums(running.totals[e]) + poison;
+  TQ_UNROLL for (uint e = 0; e < kEights; ++e) {
+    running.totals[e] = column_sums(running.totals[e]) + poison;
+  }
   TQ_UNROLL for (uint r = 0; r < 2 * kEights; ++r) {
     if (!rows[r].exists) continue;
     const long row = offset_of(job.out_strides, sequence, rows[r]);

@@ -75,8 +75,7 @@ TQ_INLINE float4 interleaved_halves(uint even, uint odd) {
   return float4(a.x, b.x, a.y, b.y);
 }
 
-// Each byte minus `zero`. The FP16 number 0x64nn is 1024 + nn, and widening one is far cheaper on
-// Apple's GPUs than converting an integer.
+// Each byte minus `zero`. The FP16 number 0x64nn is 1024 + nn, so no integer is converted.
 TQ_INLINE Piece centred(uint2 bytes, float zero) {
   const uint2 even = (bytes & 0x00ff00ffu) | 0x64006400u;
   const uint2 odd = ((bytes >> 8u) & 0x00ff00ffu) | 0x64006400u;
