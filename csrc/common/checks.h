@@ -146,6 +146,16 @@ inline void check_scales(const Tensor& scales, const Tensor& packed, size_t matr
            format.name, ", got ", shape_text(sizes));
 }
 
+inline void check_embedding(const Tensor& ids, const Tensor& packed, size_t matrix_dims) {
+  TQ_CHECK(static_cast<size_t>(packed.dim()) == matrix_dims,
+           "embedding needs one weight matrix, got a packed stack of shape ",
+           shape_text(packed.sizes()));
+  check_same_device(ids, "ids", packed);
+  const ScalarType type = ids.scalar_type();
+  TQ_CHECK(type == ScalarType::Int || type == ScalarType::Long, "ids must be int32 or int64, got ",
+           type);
+}
+
 // x: (..., in_features); bias: (out_features,), in x's dtype; packed: one matrix. Gives x's dtype.
 inline DType check_linear(const Tensor& x, const Tensor& packed, size_t matrix_dims,
                           const std::optional<Tensor>& bias, int64_t out_features,

@@ -42,4 +42,11 @@ inline constexpr KvFormat kKvFormats[] = {
 #undef TQ_BLOCKS
 };
 
+constexpr const KvFormat& float_format(DType dtype) {
+  const KvFormatId id = dtype == DType::f32   ? KvFormatId::f32
+                        : dtype == DType::f16 ? KvFormatId::f16
+                                              : KvFormatId::bf16;
+  return kKvFormats[static_cast<int>(id)];
+}
+
 }  // namespace tq

@@ -6,6 +6,7 @@
 
 #include "common/dtype.h"
 #include "common/formats.h"
+#include "common/gating.h"
 #include "cpu/layout.h"
 
 namespace tq::cpu {
@@ -88,11 +89,7 @@ struct Finish {
 };
 
 // How an expert combines its gate and up projections.
-struct Gating {
-  enum class Kind { silu, gelu, gelu_tanh, relu, clamped_swiglu } kind;
-  float alpha = 0;  // these two are for clamped_swiglu
-  float limit = 0;
-};
+using tq::Gating;
 
 struct KernelTable {
   const FormatKernels& (*format)(FormatId);

@@ -47,8 +47,6 @@ Tensor dequantize_op(const Tensor& packed, const Tensor& scales, const Text& for
 
 std::vector<int64_t> read_row_ids(const Tensor& ids, int64_t rows) {
   const ScalarType type = ids.scalar_type();
-  TQ_CHECK(type == ScalarType::Int || type == ScalarType::Long, "ids must be int32 or int64, got ",
-           type);
   const Tensor dense = as_contiguous(ids);
   const void* data = dense.const_data_ptr();
   std::vector<int64_t> values(dense.numel());
@@ -67,10 +65,7 @@ Tensor embedding_op(const Tensor& ids, const Tensor& packed, const Tensor& scale
                     const Text& format_name, int64_t out_features, int64_t in_features,
                     ScalarType type) {
   const BoundWeight weight(packed, scales, parse_format(format_name), out_features, in_features);
-  TQ_CHECK(packed.dim() == kMatrixDims,
-           "embedding needs one weight matrix, got a packed stack of shape ",
-           shape_text(packed.sizes()));
-  check_same_device(ids, "ids", packed);
+  check_embedding(ids, packed, kMatrixDims);
   const DType dtype = parse_dtype(type, "dtype");
   const std::vector<int64_t> rows = read_row_ids(ids, out_features);
   const Tensor out = allocate(with_tail(ids.sizes(), 0, {in_features}), type);

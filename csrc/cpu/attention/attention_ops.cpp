@@ -1,7 +1,6 @@
 // The CPU bindings of attention and paged_attention: they check, allocate and call the driver.
 #include <torch/csrc/stable/library.h>
 
-#include <array>
 #include <numeric>
 
 #include "cpu/attention/attention.h"
@@ -10,25 +9,12 @@
 namespace tq::cpu::attention {
 namespace {
 
-// Checked keys or values: (pages, kv heads, page size, row), where a dense batch entry is a page.
-struct Stored {
-  const char* name;
-  const KvFormat& format;
-  int dim;
-  Tensor tensor;
-
-  Stored(const Tensor& t, const char* name, const char* shape, const KvFormat& format)
-      : name(name), format(format), dim(check_stored_rows(t, name, format)), tensor(t) {
-    check_cpu(t, name);
-    check_rank(t, name, 4, shape);
-    tensor = with_dense_rows(t);
-  }
-
-  Cache cache() const {
-    return {bytes_of(tensor),       &format,        dim,    byte_stride(tensor, 0),
-            byte_stride(tensor, 2), tensor.size(2), nullptr};
-  }
-};
+Cache cache_of(const Stored& stored) {
+  const Tensor& t = stored.tensor;
+  check_cpu(t, stored.name);
+  return {bytes_of(t),       &stored.format, stored.dim, byte_stride(t, 0),
+          byte_stride(t, 2), t.size(2),      nullptr};
+}
 
 // What the two ops share. query: (*, query heads, ..., head_dim).
 class Call {
@@ -38,16 +24,15 @@ class Call {
        int64_t window)
       : query(query) {
     check_cpu(query, "query");
-    check_same_head_dim(check_float_rows(query, "query"), "query", key.dim, key.name, key.format);
-    check_heads(query, key.tensor, key.name, value.tensor, value.name, sinks);
+    check_query(query, key, value, sinks);
     check_logit_options(scale, softcap, causal, window);
     this->query = with_dense_rows(query);
     if (sinks) read_sinks(*sinks);
     problem = {.query_heads = query.size(1),
                .kv_heads = key.tensor.size(1),
                .dtype = parse_dtype(query.scalar_type(), "query"),
-               .keys = key.cache(),
-               .values = value.cache(),
+               .keys = cache_of(key),
+               .values = cache_of(value),
                .key_head_stride = byte_stride(key.tensor, 1),
                .value_head_stride = byte_stride(value.tensor, 1),
                .logits = {static_cast<float>(scale), static_cast<float>(softcap)},
@@ -82,30 +67,16 @@ class Call {
   std::vector<float> sinks_;
 };
 
-// In bytes, for the mask broadcast to four dimensions.
-std::array<int64_t, 4> mask_strides(const Tensor& mask) {
-  std::array<int64_t, 4> strides{};
-  for (int64_t i = 0; i < mask.dim(); ++i) {
-    if (mask.size(i) > 1) strides[4 - mask.dim() + i] = byte_stride(mask, i);
-  }
-  return strides;
-}
-
 std::tuple<Tensor, Tensor> attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
                                         const Text& key_format, const Text& value_format,
                                         const std::optional<Tensor>& mask,
                                         const std::optional<Tensor>& sinks, double scale,
                                         double softcap, const Text& causal_name, int64_t window) {
-  constexpr const char* kShape = "(batch, kv heads, keys, row)";
-  check_rank(query, "query", 4, "(batch, query heads, queries, head size)");
-  const Stored keys(key, "key", kShape, parse_kv_format(key_format, "key_format"));
-  const Stored values(value, "value", kShape, parse_kv_format(value_format, "value_format"));
+  const auto [keys, values] = check_dense_caches(query, key, value, key_format, value_format);
   const Causal causal = parse_causal(causal_name);
   Call call(query, keys, values, sinks, scale, softcap, causal, window);
   const int64_t batch = query.size(0), heads = query.size(1), queries = query.size(2);
   const int64_t length = key.size(2);
-  TQ_CHECK(key.size(0) == batch, "key must have query's batch size, ", batch, "; got ",
-           key.size(0));
 
   Problem& problem = call.problem;
   problem.query_strides = {byte_stride(call.query, 1), byte_stride(call.query, 2)};
@@ -221,11 +192,7 @@ std::tuple<Tensor, Tensor> paged_attention_op(const Tensor& query, const Tensor&
                                               const Tensor& query_starts, const Tensor& key_lengths,
                                               const std::optional<Tensor>& sinks, double scale,
                                               double softcap, int64_t window) {
-  constexpr const char* kShape = "(blocks, kv heads, block size, row)";
-  check_rank(query, "query", 3, "(tokens, query heads, head size)");
-  const Stored keys(key_pool, "key_pool", kShape, parse_kv_format(key_format, "key_format"));
-  const Stored values(value_pool, "value_pool", kShape,
-                      parse_kv_format(value_format, "value_format"));
+  const auto [keys, values] = check_pools(query, key_pool, value_pool, key_format, value_format);
   Call call(query, keys, values, sinks, scale, softcap, Causal::lower_right, window);
   call.problem.query_strides = {byte_stride(call.query, 1), byte_stride(call.query, 0)};
   call.problem.output_strides = {1, query.size(1)};
@@ -234,8 +201,7 @@ std::tuple<Tensor, Tensor> paged_attention_op(const Tensor& query, const Tensor&
   check_cpu(query_starts, "query_starts");
   check_cpu(key_lengths, "key_lengths");
   check_paging(key_pool, block_table, query_starts, key_lengths);
-  const int64_t capacity =
-      std::min(std::min(block_table.size(1), kMaxPositions) * key_pool.size(2), kMaxPositions);
+  const int64_t capacity = paged_capacity(key_pool, block_table);
   std::vector<Sequence> sequences = read_sequences(call.query, query_starts, key_lengths, capacity);
   const std::vector<int64_t> pages = read_pages(block_table, key_pool, window, sequences);
   return call.run(sequences);

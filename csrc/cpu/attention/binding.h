@@ -1,7 +1,7 @@
 // What the bindings of the attention and KV ops share.
 #pragma once
 
-#include "common/attention_checks.h"
+#include "common/attention_calls.h"
 #include "cpu/attention/kv_rows.h"
 #include "cpu/binding.h"
 
@@ -9,15 +9,6 @@ namespace tq::cpu::attention {
 
 inline void check_cpu(const Tensor& t, const char* name) {
   TQ_CHECK(t.is_cpu(), name, " must be on the CPU with the other tensors, got ", device_text(t));
-}
-
-// `t`, or a copy if the numbers of a row are not adjacent.
-inline Tensor with_dense_rows(const Tensor& t) {
-  return t.strides().back() == 1 || t.sizes().back() == 1 ? t : torch::stable::contiguous(t);
-}
-
-inline int64_t byte_stride(const Tensor& t, int64_t dim) {
-  return t.stride(dim) * static_cast<int64_t>(t.element_size());
 }
 
 // t: (..., row), checked and with dense rows.

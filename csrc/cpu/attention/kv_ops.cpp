@@ -1,22 +1,10 @@
 // The CPU bindings of kv_write, kv_write_slots, kv_read and hadamard.
 #include <torch/csrc/stable/library.h>
 
-#include <bit>
-
 #include "cpu/attention/binding.h"
 
 namespace tq::cpu::attention {
 namespace {
-
-// Gives the head size.
-int check_write(const Tensor& cache, const char* name, const Tensor& rows, const KvFormat& format) {
-  check_cpu(cache, name);
-  check_cpu(rows, "rows");
-  const int dim = check_stored_rows(cache, name, format);
-  check_same_head_dim(check_float_rows(rows, "rows"), "rows", dim, name, format);
-  check_writable(cache, name);
-  return dim;
-}
 
 void write(const Tensor& rows, const StridedRows& destination) {
   const Tensor source = with_dense_rows(rows);
@@ -65,14 +53,10 @@ std::vector<int64_t> slot_offsets(const Tensor& pool, const Tensor& slots) {
 void kv_write_slots_op(const Tensor& pool, const Tensor& rows, const Tensor& slots,
                        const Text& format_name) {
   const KvFormat& format = parse_kv_format(format_name, "format");
-  check_rank(pool, "pool", 4, "(blocks, kv heads, block size, row)");
-  check_rank(rows, "rows", 3, "(tokens, kv heads, head size)");
-  const int dim = check_write(pool, "pool", rows, format);
+  check_cpu(pool, "pool");
+  check_cpu(rows, "rows");
   check_cpu(slots, "slots");
-  check_indices(slots, "slots", 1, "(tokens,)");
-  TQ_CHECK(rows.size(0) == slots.size(0) && rows.size(1) == pool.size(1), "rows must have shape ",
-           shape_text({slots.size(0), pool.size(1), dim}), " for these slots and this pool, got ",
-           shape_text(rows.sizes()));
+  const int dim = check_write_slots(pool, rows, slots, format);
 
   const std::vector<int64_t> offsets = slot_offsets(pool, slots);
   StridedRows destination = writable_rows_of(pool, format, dim);
@@ -87,9 +71,7 @@ Tensor kv_read_op(const Tensor& cache, const Text& format_name, ScalarType type)
 }
 
 Tensor hadamard_op(const Tensor& x, int64_t block) {
-  const int dim = check_float_rows(x, "x");
-  TQ_CHECK(block > 0 && std::has_single_bit<uint64_t>(block) && dim % block == 0,
-           "block must be a power of two that divides the head size, ", dim, "; got ", block);
+  const int dim = check_hadamard(x, block);
   return read(x, float_format(parse_dtype(x.scalar_type(), "x")), dim, block, x.scalar_type());
 }
 
@@ -97,11 +79,9 @@ Tensor hadamard_op(const Tensor& x, int64_t block) {
 
 void kv_write_op(const Tensor& cache, const Tensor& rows, const Text& format_name) {
   const KvFormat& format = parse_kv_format(format_name, "format");
-  const int dim = check_write(cache, "cache", rows, format);
-  const ShapeView from = rows.sizes(), to = cache.sizes();
-  TQ_CHECK(std::equal(from.begin(), from.end() - 1, to.begin(), to.end() - 1),
-           "rows and cache must agree in all sizes but the last, got ", shape_text(from), " and ",
-           shape_text(to));
+  check_cpu(cache, "cache");
+  check_cpu(rows, "rows");
+  const int dim = check_write(cache, rows, format);
   write(rows, writable_rows_of(cache, format, dim));
 }
 

@@ -48,12 +48,6 @@ uint8_t* StridedRows::row(int64_t index) const {
   return first_offsets[index] < 0 ? nullptr : data + offset + first_offsets[index];
 }
 
-const KvFormat& float_format(DType dtype) {
-  return *std::ranges::find_if(kKvFormats, [&](const KvFormat& format) {
-    return !format.is_quantized && format.dtype == dtype;
-  });
-}
-
 void write_rows(const KernelTable& kernels, const Threads& threads, const StridedRows& source,
                 const StridedRows& destination) {
   const KvFormat& format = *destination.format;

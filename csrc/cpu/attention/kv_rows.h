@@ -27,8 +27,6 @@ struct StridedRows {
 };
 
 // The format whose rows are plain numbers of this type.
-const KvFormat& float_format(DType dtype);
-
 void write_rows(const KernelTable& kernels, const Threads& threads, const StridedRows& source,
                 const StridedRows& destination);
 
