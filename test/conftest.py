@@ -5,26 +5,12 @@ import contextlib
 import hypothesis
 import pytest
 import torch
-from support import BACKENDS, DEVICES, FPX
+from support import BACKENDS, DEVICES
 
 from torchqkern import _native
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-
-
-def _lacks_kernels(params):
-    on_cuda = "cuda" in (params.get("device"), params.get("backend"))
-    return on_cuda and (
-        params.get("format", FPX[0]) not in FPX or params.get("activations") == "int8"
-    )
-
-
-def pytest_collection_modifyitems(items):
-    """CUDA has FPx formats and float activations alone, so the other pairings are no tests."""
-    items[:] = [
-        i for i in items if not (hasattr(i, "callspec") and _lacks_kernels(i.callspec.params))
-    ]
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import assert_near, assert_same, both_kinds, needs_cuda
+from support import assert_near, assert_same, both_kinds
 from torch import nn
 
 import torchqkern as tq
@@ -77,14 +77,6 @@ def test_a_failure_leaves_the_model_unchanged(bad):
         tq.quantize_(model, "q4_0")
     assert [type(layer) for layer in model] == [nn.Linear] * 2
     assert_same(model.state_dict(), before)
-
-
-@needs_cuda
-def test_a_ggml_format_on_cuda_leaves_the_model_unchanged():
-    model = mlp(32, 32).cuda()
-    with pytest.raises(ValueError, match="q4_0 has no CUDA kernel"):
-        tq.quantize_(model, "q4_0")
-    assert type(model[0]) is nn.Linear
 
 
 def tied():

@@ -152,6 +152,19 @@ def test_experts_kept_on_the_cpu_follow_a_dtype_and_no_device():
     assert_same(block.experts.down.dequantize(torch.float32), values)
 
 
+def test_experts_kept_on_the_cpu_follow_the_autocast_of_their_input():
+    class Elsewhere(torch.Tensor):
+        is_cpu = False
+
+    experts = Block("q4_0").experts
+    experts.keep_on_cpu = True
+    x, routing = torch.randn(7, 96), (torch.zeros(7, 1).long(), torch.ones(7, 1))
+    for enabled in (False, True):
+        with torch.autocast("cpu", enabled=enabled):
+            y = experts(x.as_subclass(Elsewhere), *routing)
+            assert_same(y.as_subclass(torch.Tensor), experts(x, *routing))
+
+
 @needs_cuda
 @pytest.mark.parametrize("keep_on_cpu", [False, True])
 def test_experts_in_a_model_on_cuda(keep_on_cpu):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from support import assert_same, stored
+from tiny_models import tiny_model
 
 import torchqkern as tq
 from torchqkern._check import relative_error
@@ -336,3 +337,19 @@ def test_the_formats_that_gain_are_rotated(formats, rotate):
 def test_bad_arguments(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         hf.QuantCache(**{"config": transformers.LlamaConfig()} | options)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+@pytest.mark.parametrize("is_static", [False, True])
+@torch.no_grad()
+def test_a_decode_step_reads_no_tensor_on_the_host(architecture, is_static):
+    """On the meta device that is an error; on a GPU it would be a sync, and end a graph capture."""
+    model = tiny_model(architecture)
+    model.set_attn_implementation("torchqkern")
+    tq.quantize_(model, "q4_0")
+    model.to("meta")
+    static = transformers.StaticCache(model.config, max_cache_len=8)
+    cache = static if is_static else hf.QuantCache(model.config)
+    for _ in range(2):
+        tokens = torch.zeros(2, 1, dtype=torch.int64, device="meta")
+        assert model(tokens, cache=cache).logits.shape == (2, 1, model.config.vocab_size)

@@ -8,7 +8,6 @@ from hypothesis import HealthCheck, given, settings
 from support import (
     DTYPES,
     FORMATS,
-    FPX,
     assert_near,
     assert_same,
     before_guard_page,
@@ -69,7 +68,7 @@ def test_a_long_prompt(format, activations, backend):
 @given(data=st.data())
 def test_any_shape_gives_the_exact_product(backend, data):
     """Activations are whole numbers with a 127 in each block, so int8 loses nothing either."""
-    format = data.draw(st.sampled_from(FPX if backend.type == "cuda" else FORMATS))
+    format = data.draw(st.sampled_from(FORMATS))
     block = lookup(format).block
     n, k = data.draw(st.integers(1, 70)), block * data.draw(st.integers(1, 800 // block))
     leading = data.draw(st.lists(st.integers(0, 6), max_size=3))

@@ -184,17 +184,6 @@ def test_a_module_moves_to_cuda_and_back():
 
 
 @needs_cuda
-def test_a_ggml_module_refuses_cuda_and_stays_whole():
-    layer, x = quant_linear("q4_0"), torch.randn(3, 64)
-    expected = layer(x)
-    model = nn.Sequential(nn.LayerNorm(64), layer)
-    with pytest.raises(ValueError, match="q4_0 has no CUDA kernel"):
-        model.cuda()
-    assert_same(layer(x), expected)
-    assert model.cpu()(x).shape == expected.shape
-
-
-@needs_cuda
 @pytest.mark.parametrize(("saved_on", "loaded_on"), [("cpu", "cuda"), ("cuda", "cpu")])
 @pytest.mark.parametrize("mapped", [False, True])
 def test_a_state_dict_crosses_devices(saved_on, loaded_on, mapped):

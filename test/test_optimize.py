@@ -9,6 +9,7 @@ from gguf_files import MODELS, small_model
 from peft import LoraConfig, get_peft_model
 from support import assert_same, threads
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import torchqkern as tq
@@ -306,6 +307,17 @@ def test_copies_have_layers_of_their_own(fused_calls):
 def test_it_compiles_whole():
     stock, fast = pair()
     assert_agree(torch.compile(fast, fullgraph=True, backend="aot_eager"), stock)
+
+
+def test_on_a_gpu_the_layers_warn_and_give_way(monkeypatch):
+    model = small_model()
+    optimize_(model)
+    layer = model.model.layers[0]
+    with FakeTensorMode():
+        x = torch.empty(1, 2, 8, device="cuda")
+    monkeypatch.setattr(type(layer), "forward", lambda *args: "the class's own")
+    with pytest.warns(match="run on the CPU alone; on cuda"):
+        assert layer.forward(x) == "the class's own"
 
 
 def test_other_models_are_refused_unchanged():

@@ -14,7 +14,6 @@ from support import (
 
 import torchqkern as tq
 from torchqkern._formats import lookup
-from torchqkern._ops import tiled
 
 
 @every_format
@@ -150,14 +149,11 @@ def test_a_stack_is_indexed_by_views(format, device):
 
 @both_kinds
 @pytest.mark.parametrize("ids_dtype", [torch.int32, torch.int64])
-def test_embedding_gives_the_rows(format, ids_dtype, device, monkeypatch):
-    monkeypatch.setattr(tiled, "TILE_WEIGHTS", 4 * 16 * 64)
+def test_embedding_gives_the_rows(format, ids_dtype, device):
     weight, values = random_weight(format, 37, 64, device=device, dtype=torch.bfloat16)
     for ids in (torch.randperm(37).repeat(2, 1).T, torch.tensor(36), torch.ones(0, 3)):
         ids = ids.to(device, ids_dtype)
         assert_same(F.embedding(ids, weight, padding_idx=0), values[ids].bfloat16())
-        parts = weight._packed, weight._scales, *weight._description, torch.bfloat16
-        assert_same(tiled._embedding(ids, *parts), values[ids].bfloat16())  # the GPU's way
 
 
 def test_shared_memory():
@@ -180,17 +176,9 @@ def test_a_trip_to_cuda_and_back_is_lossless(mode):
 
 
 @needs_cuda
-def test_a_cuda_weight_quantizes_as_a_cpu_one():
-    floats = torch.randn(19, 77)
-    weight = tq.quantize(floats.cuda(), "fp6")
+@both_kinds
+def test_a_cuda_weight_quantizes_as_a_cpu_one(format):
+    floats = torch.randn(19, 96)
+    weight = tq.quantize(floats.cuda(), format)
     assert weight.is_cuda
-    assert_same(weight.dequantize().cpu(), tq.quantize(floats, "fp6").dequantize())
-
-
-@needs_cuda
-def test_ggml_formats_refuse_cuda():
-    weight, values = random_weight("q4_0", 5, 64)
-    for attempt in (weight.cuda, lambda: tq.quantize(values.float().cuda(), "q4_0")):
-        with pytest.raises(ValueError, match="q4_0 has no CUDA kernel"):
-            attempt()
-    assert_same(weight.dequantize().double(), values)
+    assert_same(weight.dequantize().cpu(), tq.quantize(floats, format).dequantize())

@@ -53,12 +53,15 @@ def _torch_dir() -> Path:
     return Path(spec.origin).parent
 
 
+def torch_flags() -> list[str]:
+    return ["-isystem", str(_torch_dir() / "include"), f"-DTORCH_TARGET_VERSION={TORCH_2_10}"]
+
+
 def _host_command() -> list[str]:
-    include = _torch_dir() / "include"
-    return [*CXX, *CXX_FLAGS, "-isystem", str(include), f"-DTORCH_TARGET_VERSION={TORCH_2_10}"]
+    return [*CXX, *CXX_FLAGS, *torch_flags()]
 
 
-def _torch_link_flags() -> list[str]:
+def torch_link_flags() -> list[str]:
     return [f"-L{_torch_dir() / 'lib'}", "-ltorch_cpu"]
 
 
@@ -69,7 +72,7 @@ def _cpu_library() -> Library:
     units = [Unit(source, _host_command()) for source in sorted(set(sources) - set(per_isa))]
     for isa, flags in cpu_isas.compiler_flags().items():
         units += [Unit(source, [*CXX, *CXX_FLAGS, *flags], f".{isa}") for source in per_isa]
-    return Library("_C", units, _torch_link_flags())
+    return Library("_C", units, torch_link_flags())
 
 
 def cuda_units(host: list[str], nvcc: list[str]) -> list[Unit]:
@@ -96,7 +99,7 @@ def _cuda_library(toolkit: cuda_toolkit.Toolkit) -> Library:
         "-lpthread",
         "-Wl,--exclude-libs,ALL",
     ]
-    return Library("_C_cuda", units, [*_torch_link_flags(), *runtime])
+    return Library("_C_cuda", units, [*torch_link_flags(), *runtime])
 
 
 def libraries() -> list[Library]:

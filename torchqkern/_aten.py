@@ -51,7 +51,7 @@ def _target(
         raise unsupported(str(memory_format))
     dtype, device = dtype or weight.dtype, torch.device(device or weight.device)
     check_dtype(dtype, "the dtype of a QuantTensor")
-    check_device(lookup(weight.format), device)
+    check_device(device)
     return dtype, device
 
 

@@ -80,6 +80,9 @@ def encoded(
 ) -> Tensor:
     """Runs an attention op on stored rows, in the coordinates of their encodings."""
     if (keys.rotation or values.rotation) and query.dtype == torch.float16:  # could overflow
+        if query.is_cuda:  # where an FP32 query would leave the tensor cores
+            rotated = keys.apply(query).half()
+            return values.undo(op(rotated, key, value, keys.format, values.format, *rest)[0])
         output = encoded(op, query.float(), key, value, keys, values, *rest)
         return output.half() if output.dtype == torch.float32 else output  # else autocast chose
     return values.undo(op(keys.apply(query), key, value, keys.format, values.format, *rest)[0])

@@ -23,6 +23,21 @@ class Plan:
         return f"{self.engine} {self.tokens}x{self.rows}/{self.splits}"
 
 
+@dataclass(frozen=True)
+class AttentionPlan:
+    """A block takes `rows` queries of up to `dim`, over 1/`splits` of the keys, `keys` a step."""
+
+    tiling: int
+    splits: int
+    engine: str
+    dim: int
+    rows: int
+    keys: int
+
+    def __str__(self) -> str:
+        return f"{self.engine} {self.rows}x{self.keys}/{self.splits}"
+
+
 class Hooks:
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
@@ -57,14 +72,24 @@ class Hooks:
         )
         return chosen, possible
 
+    def attention_plans(self) -> tuple[AttentionPlan, list[AttentionPlan]]:
+        """That of this thread's last attention, and one for each kernel."""
+        last, *every = (
+            AttentionPlan(int(words[0]), int(words[1]), words[2], *map(int, words[3:]))
+            for words in map(str.split, self.call("tq_cuda_attention_plans").splitlines())
+        )
+        return last, every
+
     @contextmanager
-    def forcing(self, plan: Plan) -> Iterator[None]:
-        """Makes this thread's 16-bit matmuls use `plan`."""
-        self._library.tq_cuda_force_plan(plan.tiling, plan.splits)
+    def forcing(self, plan: Plan | AttentionPlan) -> Iterator[None]:
+        """Makes this thread's matmuls on tensor cores, or its attention, use `plan`."""
+        name = "tq_cuda_force_plan" if isinstance(plan, Plan) else "tq_cuda_force_attention_plan"
+        force = getattr(self._library, name)
+        force(plan.tiling, plan.splits)
         try:
             yield
         finally:
-            self._library.tq_cuda_force_plan(-1, 0)
+            force(-1, 0)
 
     def probe(self, index: int, stream: int, name: str, words: Tensor, output: Tensor) -> bool:
         """Runs one primitive, unless the device lacks it."""

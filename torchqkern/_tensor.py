@@ -256,7 +256,7 @@ def from_canonical(
 ) -> QuantTensor:
     """Copies canonical bytes and scales to `device`, into the layout of its kernels."""
     check_dtype(dtype, "dtype")
-    check_device(format, device)
+    check_device(device)
     with outside_inference_mode():
         packed = ops.pack(data.to(device), format.name, in_features)
         scales = scales.to(device, copy=True, memory_format=torch.contiguous_format)
@@ -276,7 +276,7 @@ def quantize(weight: Tensor, format: str) -> QuantTensor:
             f"weight must have shape (..., out_features, in_features), got {tuple(weight.shape)}"
         )
     spec.check_fits(weight.shape[-1])
-    check_device(spec, weight.device)
+    check_device(weight.device)
     source = weight.detach() if weight.is_meta else weight.detach().cpu()
     data, scales = ops.quantize(source, spec.name)
     return from_canonical(data, scales, spec, weight.shape[-1], weight.dtype, weight.device)

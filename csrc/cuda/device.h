@@ -15,6 +15,16 @@ enum class Level {
 inline constexpr int kWarpSize = 32;
 inline constexpr int kMaxClusterSize = 8;
 
+template <class A, class B>
+constexpr A ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+template <class A, class B>
+constexpr A round_up(A a, B b) {
+  return ceil_div(a, b) * b;
+}
+
 struct Device {
   int index;
   Level level;

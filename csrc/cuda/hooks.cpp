@@ -1,28 +1,42 @@
 #include "cuda/hooks.h"
 
+#include "cuda/attention/plan.h"
+#include "cuda/linear/plan.h"
 #include "cuda/probes.h"
 
 namespace tq::cuda {
 
-std::optional<fpx::Plan>& forced_plan() {
-  thread_local std::optional<fpx::Plan> plan;
-  return plan;
-}
-
 namespace {
 
-void write_plan(std::ostream& out, const fpx::Plan& plan) {
-  const fpx::Tiling& t = fpx::kTilings[plan.tiling];
-  out << plan.tiling << ' ' << plan.splits << ' '
-      << (t.engine == fpx::Engine::mma ? "mma" : "wgmma") << ' ' << t.tokens << ' ' << t.rows()
-      << '\n';
+WeightShape shape_of(const char* format_name, int rows, int columns) {
+  for (const Format& format : kFormats) {
+    if (format.name == format_name) return {format, 1, rows, columns};
+  }
+  throw std::runtime_error(std::string(format_name) + " is no format");
+}
+
+void write_plan(std::ostream& out, const Plan& plan) {
+  const Tiling& t = kTilings[plan.tiling];
+  out << plan.tiling << ' ' << plan.splits << ' ' << (t.engine == Engine::mma ? "mma" : "wgmma")
+      << ' ' << t.tokens << ' ' << t.rows() << '\n';
+}
+
+void write_plan(std::ostream& out, const attention::Plan& plan) {
+  using namespace attention;
+  out << plan.tiling << ' ' << plan.splits << ' ';
+  if (plan.tiling == kFp32Tiling) {
+    out << "fma " << kMaxHeadDim << ' ' << kFp32Rows << ' ' << kFp32Keys << '\n';
+  } else {
+    const attention::Tiling& t = attention::kTilings[plan.tiling];
+    out << "mma " << t.dim << ' ' << t.rows() << ' ' << t.keys() << '\n';
+  }
 }
 
 }  // namespace
 
 // A negative tiling gives the choice back to the planner.
 TQ_EXPORT void tq_cuda_force_plan(int tiling, int splits) {
-  forced_plan() = tiling < 0 ? std::nullopt : std::optional(fpx::Plan{tiling, splits});
+  forced_plan() = tiling < 0 ? std::nullopt : std::optional(Plan{tiling, splits});
 }
 
 // A line for the planner's choice, then one for each plan that the device can run.
@@ -30,13 +44,27 @@ TQ_EXPORT const char* tq_cuda_plans(int index, const char* format, int rows, int
                                     int tokens) {
   return answer([&](std::ostream& out) {
     const Device& device = use_device(index);
-    const fpx::WeightShape shape = shape_of(format, rows, columns);
-    write_plan(out, fpx::choose_plan(device, shape, tokens));
-    for (int tiling = 0; tiling < fpx::kTilingCount; ++tiling) {
-      for (int splits = 1; splits <= fpx::kMaxSplits; ++splits) {
-        if (fpx::is_possible({tiling, splits}, device, shape)) write_plan(out, {tiling, splits});
+    const WeightShape shape = shape_of(format, rows, columns);
+    write_plan(out, choose_plan(device, shape, tokens));
+    for (int tiling = 0; tiling < kTilingCount; ++tiling) {
+      for (int splits = 1; splits <= kMaxSplits; ++splits) {
+        if (is_possible({tiling, splits}, device, shape)) write_plan(out, Plan{tiling, splits});
       }
     }
+  });
+}
+
+TQ_EXPORT void tq_cuda_force_attention_plan(int tiling, int splits) {
+  attention::forced_plan() =
+      tiling < 0 ? std::nullopt : std::optional(attention::Plan{tiling, splits});
+}
+
+// A line for the plan of this thread's last attention, then one for each tiling.
+TQ_EXPORT const char* tq_cuda_attention_plans() {
+  return answer([](std::ostream& out) {
+    write_plan(out, attention::last_plan());
+    for (int tiling = 0; tiling <= attention::kFp32Tiling; ++tiling)
+      write_plan(out, attention::Plan{tiling, 1});
   });
 }
 

@@ -7,8 +7,10 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "cuda/device.h"
+#include "cuda/ptx.cuh"
 
 namespace tq::cuda {
 
@@ -25,7 +27,7 @@ struct Grid {
   int shared_bytes = 0;
   int cluster_size = 1;
   // The kernel may start while the one before it in the stream still runs. It must then call
-  // ptx::wait_for_earlier_kernels() before it reads or writes global memory.
+  // follow_earlier_kernels() before it reads or writes global memory.
   bool starts_early = false;
 };
 
@@ -33,6 +35,17 @@ struct Grid {
 inline Grid grid_for_items(int64_t count) {
   constexpr int kThreads = 256;
   return {(count + kThreads - 1) / kThreads, kThreads};
+}
+
+inline Grid early_grid_for_items(int64_t count) {
+  Grid grid = grid_for_items(count);
+  grid.starts_early = true;
+  return grid;
+}
+
+__device__ inline void follow_earlier_kernels() {
+  ptx::wait_for_earlier_kernels();
+  ptx::let_next_kernel_start();
 }
 
 __device__ inline int64_t thread_item() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
@@ -60,7 +73,7 @@ template <auto Kernel, class Arguments>
 void launch(const Queue& queue, const Grid& grid, const Arguments& arguments) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) throw std::runtime_error("the tensors are too large for one launch");
-  if (grid.shared_bytes > 0) allow_all_shared_memory<Kernel>(queue.device);
+  if (grid.shared_bytes > 48 << 10) allow_all_shared_memory<Kernel>(queue.device);
 
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
@@ -76,6 +89,15 @@ void launch(const Queue& queue, const Grid& grid, const Arguments& arguments) {
                                   attributes,
                                   count};
   check(cudaLaunchKernelEx(&config, Kernel, arguments), "launching a kernel");
+}
+
+// Calls `f` with `index`, which is below Count, as a compile-time constant.
+template <int Count, class F>
+void with_index(int index, F f) {
+  if constexpr (Count > 0) {
+    if (index == Count - 1) return f(std::integral_constant<int, Count - 1>());
+    with_index<Count - 1>(index, f);
+  }
 }
 
 }  // namespace tq::cuda

@@ -61,6 +61,51 @@ __global__ void load_matrices_probe(const Probe p) {
   for (int i = 0; i < 4; ++i) p.out(i) = matrices[i];
 }
 
+__global__ void bits_probe(const Probe p) {
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t a = p.in(i), b = p.in(4 + i), c = p.in(8 + i);
+    p.out(i) = ptx::permute(a, b, c);
+    p.out(4 + i) = ptx::mask_xor(a, b, c);
+    p.out(8 + i) = ptx::shift_right(a, b, c % 32);
+    p.out(12 + i) = ptx::shuffle(a, b % kWarpSize) + ptx::shuffle_xor(c, 1 << i);
+  }
+}
+
+template <DType T>
+__global__ void subtract_probe(const Probe p) {
+  for (int i = 0; i < 8; ++i)
+    p.out(i) = ptx::subtract_pair<T>(p.integers<T>(i), p.integers<T>(8 + i));
+}
+
+// Whether each is as near as its comment says, since their bits are not specified.
+__global__ void approximations_probe(const Probe p) {
+  const auto is_near = [](float actual, float expected, float bound) {
+    return fabsf(actual - expected) <= bound * fabsf(expected);
+  };
+  for (int i = 0; i < 4; ++i) {
+    const float x = int(p.in(i)) * 0x1p-28f, large = 2 + x * x;
+    p.out(i) =
+        is_near(ptx::fast_exp2(x), exp2f(x), 1e-6f) && ptx::fast_exp2(-large * 0x1p127f) == 0;
+    p.out(4 + i) = is_near(ptx::fast_tanh(x), tanhf(x), 0x1p-11f);
+    p.out(8 + i) = is_near(ptx::fast_log2(large), log2f(large), 1e-6f);
+    p.out(12 + i) = is_near(ptx::fast_reciprocal(large) * large, 1, 1e-6f);
+  }
+}
+
+// A copy of no bytes is given no address, as attention's are past the last key.
+__global__ void transpose_probe(const Probe p) {
+  uint8_t* rows = ptx::shared_memory();
+  const int bytes = p.in(0) % 17;
+  ptx::copy_first_bytes_async(rows + threadIdx.x * kChunkBytes,
+                              bytes ? p.input + 4 * threadIdx.x : nullptr, bytes);
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+  ptx::sync_block();
+  uint32_t matrices[4];
+  ptx::load_transposed_matrices(matrices, rows + p.in(1) % kThreads * kChunkBytes);
+  for (int i = 0; i < 4; ++i) p.out(i) = matrices[i];
+}
+
 // Adding zero turns -0 into 0, since the sign of an empty sum is not specified.
 __device__ uint32_t sum_bits(float sum) { return __float_as_uint(sum + 0.0f); }
 
@@ -127,6 +172,11 @@ const Entry kEntries[] = {
     {"convert", Level::sm75, 1, launch<convert_probe, Probe>},
     {"multiply_bf16x2", Level::sm80, 1, launch<multiply_probe, Probe>},
     {"load_matrices", Level::sm75, 1, launch<load_matrices_probe, Probe>},
+    {"bits", Level::sm75, 1, launch<bits_probe, Probe>},
+    {"subtract_f16", Level::sm75, 1, launch<subtract_probe<DType::f16>, Probe>},
+    {"subtract_bf16", Level::sm80, 1, launch<subtract_probe<DType::bf16>, Probe>},
+    {"approximations", Level::sm75, 1, launch<approximations_probe, Probe>},
+    {"transpose", Level::sm75, 1, launch<transpose_probe, Probe>},
     {"mma_f16", Level::sm75, 1, launch<mma_probe<DType::f16>, Probe>},
     {"mma_bf16", Level::sm80, 1, launch<mma_probe<DType::bf16>, Probe>},
     {"cluster", Level::sm90, 2, launch<cluster_probe, Probe>},

@@ -4,6 +4,8 @@
 
 #include <cuda.h>
 
+#undef NDEBUG  // assertions guard memory
+#include <cassert>
 #include <cstdint>
 
 #include "common/dtype.h"
@@ -20,6 +22,9 @@
 #endif
 
 #define TQ_PTX __device__ __forceinline__
+
+// For an index that the host cannot check without waiting. It ends the CUDA context, as torch's do.
+#define TQ_DEVICE_ASSERT(condition, message) assert((condition) && message)
 
 namespace tq::cuda::ptx {
 
@@ -39,6 +44,58 @@ TQ_PTX uint32_t shared_address(const void* pointer) { return __cvta_generic_to_s
 TQ_PTX uint32_t permute(uint32_t word, uint32_t selector) {
   asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector));
   return word;
+}
+
+// The same, where 4 to 7 pick the bytes of `high`. Only the selector's low half is read.
+TQ_PTX uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
+// (word & mask) ^ bits. Given two constants, the compiler would spend two instructions on it.
+TQ_PTX uint32_t mask_xor(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
+// The low word of the two, shifted by less than 32 bits.
+TQ_PTX uint32_t shift_right(uint32_t low, uint32_t high, int bits) {
+  return __funnelshift_r(low, high, bits);
+}
+
+// a - b, for two values of the 16-bit type T at once.
+template <DType T>
+TQ_PTX uint32_t subtract_pair(uint32_t a, uint32_t b) {
+  if constexpr (T == DType::f16) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else if constexpr (level() >= Level::sm80) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(0xbf80bf80u));
+  }
+  return a;
+}
+
+// Within 2 units in the last place. Subnormal results are zero.
+TQ_PTX float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within 2^-22, absolutely for x near 1 and otherwise relatively.
+TQ_PTX float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within a unit in the last place.
+TQ_PTX float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within 2^-11, relatively.
+TQ_PTX float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // Two products at once. Subnormals are kept.
@@ -73,6 +130,18 @@ TQ_PTX uint32_t round_pair(float low, float high) {
         : "f"(low), "f"(high));
   }
   return pair;
+}
+
+// ---- Between the lanes of a warp, all of which must take part
+
+template <class T>
+TQ_PTX T shuffle(T value, int lane) {
+  return __shfl_sync(0xffffffff, value, lane);
+}
+
+template <class T>
+TQ_PTX T shuffle_xor(T value, int bits) {
+  return __shfl_xor_sync(0xffffffff, value, bits);
 }
 
 // ---- Barriers and launch order
@@ -110,7 +179,8 @@ TQ_PTX void prefetch_to_l2(const void* global, int bytes) {
 
 // ---- cp.async, ldmatrix and mma.sync
 
-// Starts copying 16 bytes, or zeros if not `present`. On sm75 the copy is done at once.
+// Starts copying 16 bytes or, if not `present`, zeros: `global` is then not read, and may be any
+// aligned address. On sm75 the copy is done at once.
 TQ_PTX void copy_async(void* shared, const void* global, bool present = true) {
   if constexpr (level() >= Level::sm80) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
@@ -118,6 +188,20 @@ TQ_PTX void copy_async(void* shared, const void* global, bool present = true) {
                  : "memory");
   } else {
     *static_cast<uint4*>(shared) = present ? *static_cast<const uint4*>(global) : uint4{};
+  }
+}
+
+// The same for the first `bytes` of the 16. The others are not read, and arrive as zeros.
+TQ_PTX void copy_first_bytes_async(void* shared, const void* global, int bytes) {
+  if constexpr (level() >= Level::sm80) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+                 "l"(global), "r"(bytes)
+                 : "memory");
+  } else {
+    copy_async(shared, global, bytes == 16);
+#pragma unroll 1
+    for (int i = 0; i < bytes % 16; ++i)
+      static_cast<char*>(shared)[i] = static_cast<const char*>(global)[i];
   }
 }
 
@@ -136,6 +220,14 @@ TQ_PTX void wait_for_copies() {
 // Four 8x8 matrices of 16-bit values; lane 8m + r names row r of matrix m.
 TQ_PTX void load_matrices(uint32_t (&m)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// The same, with each matrix transposed.
+TQ_PTX void load_transposed_matrices(uint32_t (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                : "r"(shared_address(row))
                : "memory");

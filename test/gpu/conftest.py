@@ -4,33 +4,27 @@ import pytest
 import torch
 from simt import emulator as simt
 from support import DEVICES
+from torch.utils._pytree import tree_map_only
 
 from torchqkern import _cuda
 
-ops = torch.ops.torchqkern
+FEW_FORMATS = ["q4_1", "fp6_e3m2", "q4_k", "q4_0", "q8_0", "f32", "bf16"]
 
 
-class RealGpu:
-    """Takes and gives CPU tensors, as the emulator does."""
+class RealGpu(simt.Gpu):
+    def __init__(self):
+        super().__init__(_cuda.LIBRARY_PATH)
 
-    def __getattr__(self, name):
-        return getattr(_cuda.hooks(), name)
+    def move(self, tensor):
+        return tensor.cuda()
 
-    def pack(self, data, format, columns):
-        return ops.pack(data.cuda(), format, columns)
+    def run(self, name, *args):
+        def fetch(output):
+            result = output.cpu()
+            output.view(-1).view(torch.uint8).fill_(255)  # the next output may get this memory
+            return result
 
-    def unpack(self, packed, format, rows, columns):
-        return ops.unpack(packed, format, rows, columns).cpu()
-
-    def dequantize(self, packed, scales, format, rows, columns, dtype):
-        return ops.dequantize(packed, scales.cuda(), format, rows, columns, dtype).cpu()
-
-    def linear(self, x, packed, scales, bias, format):
-        bias = None if bias is None else bias.cuda()
-        y = ops.linear(x.cuda(), packed, scales.cuda(), bias, format, len(scales), x.shape[-1])
-        result = y.cpu()
-        y.fill_(torch.nan)  # the next output may get this memory
-        return result
+        return tree_map_only(torch.Tensor, fetch, getattr(torch.ops.torchqkern, name)(*args))
 
 
 @pytest.fixture(scope="session")
@@ -49,3 +43,27 @@ def gpu(request):
     emulator = request.getfixturevalue("emulator")
     emulator.use("H100")
     return emulator
+
+
+@pytest.fixture
+def redirected(gpu):
+    """The test's own calls on CPU tensors go to the CUDA kernels."""
+    with simt.Redirect(gpu):
+        yield gpu
+
+
+def pytest_collection_modifyitems(items):
+    """The tests borrowed from the CPU take a few formats: each format has tests of its own here."""
+
+    def is_spare(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        is_borrowed = item.path.name == "test_as_on_the_cpu.py"
+        if not is_borrowed or params.get("gpu") != "emulated":
+            return False
+        is_heavy = "ragged" in item.name
+        kept = FEW_FORMATS[:2] if is_heavy else FEW_FORMATS
+        return params.get("format", kept[0]) not in kept or (
+            is_heavy and params["activations"] == "int8"
+        )
+
+    items[:] = [item for item in items if not is_spare(item)]

@@ -1,5 +1,7 @@
 """A random matmul with its float64 result, for the emulator or a real GPU."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from support import random_canonical
@@ -34,11 +36,13 @@ class Matmul:
         self.x = torch.randn(tokens, columns).to(dtype)
         self.bias = torch.randn(rows).to(dtype) if bias else None
 
+    def multiply(self):
+        weight = self.packed, self.scales, self.bias, self.format, len(self.data), self.x.shape[1]
+        return self.gpu.linear(self.x, *weight)
+
     def run(self, plan=None):
-        if plan is None:
-            return self.gpu.linear(self.x, self.packed, self.scales, self.bias, self.format)
-        with self.gpu.forcing(plan):
-            return self.run()
+        with self.gpu.forcing(plan) if plan else nullcontext():
+            return self.multiply()
 
     def expected(self):
         return reference.linear(self.x.double(), self.data, self.scales, self.bias, self.format)
@@ -49,3 +53,23 @@ class Matmul:
         scale = expected.square().mean(-1, keepdim=True).sqrt()
         bound = expected.abs() * torch.finfo(y.dtype).eps / 2 + 2e-5 * scale
         return y.shape == expected.shape and bool(((y.double() - expected).abs() <= bound).all())
+
+
+class Experts(Matmul):
+    """moe_matmul, with skewed ids and some -1."""
+
+    def __init__(self, gpu, format, tokens, experts, rows, columns, dtype=torch.float16, top_k=2):
+        skip_if_absent(gpu, dtype)
+        self.gpu, self.format = gpu, format
+        self.data, self.scales = random_canonical(format, experts, rows, columns)
+        self.packed = gpu.pack(self.data, format, columns)
+        self.x = torch.randn(tokens, columns).to(dtype)
+        self.ids = (torch.rand(tokens, top_k).square() * (experts + 1)).long() - 1
+        self.ids[0, 0] = experts - 1
+
+    def multiply(self):
+        weight = self.packed, self.scales, self.format, self.data.shape[1], self.x.shape[-1]
+        return self.gpu.moe_matmul(self.x, self.ids, *weight)
+
+    def expected(self):
+        return reference.moe_matmul(self.x.double(), self.ids, self.data, self.scales, self.format)

@@ -1,27 +1,92 @@
 """Launches every CUDA kernel on ragged shapes, for compute-sanitizer; see `make gpu`."""
 
+from dataclasses import replace
+from itertools import cycle
+
 import torch
 
 import torchqkern as tq
 from torchqkern import _cuda
+from torchqkern._formats import GGML, KV, lookup
 
-hooks = _cuda.hooks()
-halves = [torch.float16] + [torch.bfloat16] * (hooks.level(0) != "sm75")
-launches = 0
-for format in ["fp3_e1m1", "fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp7_e4m2"]:
-    # Long enough to go round every ring; each tensor is an allocation of its own.
-    rows, columns = 37, 64 * 45 + (8 if format == "fp6_e3m2" else 3)
-    weight = tq.quantize(torch.randn(rows, columns), format).cuda()
-    weight.cpu()
+
+def randn(device, dtype, *shape):
+    """Each tensor is an allocation of its own."""
+    return torch.randn(shape).to(device, dtype)
+
+
+def weights(hooks, device, halves, format):
+    # Long enough to go round every ring.
+    rows, columns = (
+        37,
+        {1: 64 * 45 + (8 if format == "fp6_e3m2" else 3), 32: 64 * 45 + 32, 256: 64 * 44}[
+            lookup(format).block
+        ],
+    )
+    weight = tq.quantize(torch.randn(rows, columns), format).to(device)
+    weight._canonical()
+    torch.nn.functional.embedding(torch.tensor([rows - 1, 0], device=device), weight)
     for dtype in [*halves, torch.float32]:
         weight.dequantize(dtype)
-        tq.linear(torch.randn(9, columns).to("cuda", dtype), weight)
+        tq.linear(randn(device, dtype, 9, columns), weight)
     for plan in hooks.plans(0, format, rows, columns, 1)[1]:
         if plan.splits in (1, 3):
             dtype = halves[plan.splits // 2 % len(halves)]
-            x, bias = torch.randn(plan.tokens + 1, columns), torch.randn(rows)
             with hooks.forcing(plan):
-                tq.linear(x.to("cuda", dtype), weight, bias.to("cuda", dtype))
-            launches += 1
-torch.cuda.synchronize()
-print(f"ran {launches} planned matmuls")
+                tq.linear(
+                    randn(device, dtype, plan.tokens + 1, columns),
+                    weight,
+                    randn(device, dtype, rows),
+                )
+
+
+def experts(device, halves):
+    parts = [("q4_k", 96, 256), ("fp6", 96, 256), ("q5_0", 256, 96)]
+    gate, up, down = (tq.quantize(torch.randn(5, *shape), f).to(device) for f, *shape in parts)
+    for dtype in [*halves, torch.float32]:
+        for tokens in (1, 41):
+            x, ids = randn(device, dtype, tokens, 256), torch.randint(-1, 5, (tokens, 3)).to(device)
+            tq.moe_matmul(x, gate, ids)
+            tq.moe_ffn(x, (gate, up), down, ids, randn(device, dtype, tokens, 3))
+
+
+def attention(hooks, device, halves):
+    formats, dtypes = cycle(KV), cycle(halves)
+    for plan in hooks.attention_plans()[1]:
+        for splits in (1, 3):
+            dim, dtype, pair = plan.dim - 32, next(dtypes), (next(formats), next(formats))
+            cache = tq.KVCache(
+                1, 2, dim, *pair, rotate=not set(pair) <= {"f32", "f16", "bf16"}, device=device
+            )
+            cache.append(*(randn(device, dtype, 1, 2, 201, dim) for _ in range(2)))
+            torch.empty(cache.keys.shape, device=device).copy_(cache.keys)
+            query, mask = (
+                randn(device, dtype, 1, 6, plan.rows // 3 + 1, dim),
+                randn(device, dtype, 201) > -1,
+            )
+            cache.attend(query, softcap=5)
+            try:
+                with hooks.forcing(replace(plan, splits=splits)):
+                    cache.attend(query, attn_mask=mask, window=150)
+            except RuntimeError as error:
+                if "does not fit" not in str(error):
+                    raise
+    for dtype in [*halves, torch.float32]:
+        torch.ops.torchqkern.hadamard(randn(device, dtype, 3, 512), 128)
+        pool = tq.PagedKVCache(2, 64, "q5_0", "f16", max_bytes=1 << 17, block_size=7, device=device)
+        pool.append([0, 1], *(randn(device, dtype, 203, 2, 64) for _ in range(2)), [200, 3])
+        pool.attend([0, 1], randn(device, dtype, 41, 4, 64), [40, 1])
+
+
+def run(hooks, device, formats):
+    halves = [torch.float16] + [torch.bfloat16] * (hooks.level(0) != "sm75")
+    for format in formats:
+        weights(hooks, device, halves, format)
+    experts(device, halves)
+    attention(hooks, device, halves)
+
+
+if __name__ == "__main__":
+    run(_cuda.hooks(), "cuda", ["fp3_e1m1", "fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp7_e4m2", *GGML])
+    torch.cuda.synchronize()
+    print("ran every kernel")

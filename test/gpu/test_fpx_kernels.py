@@ -1,4 +1,4 @@
-"""The CUDA kernels against the reference: emulated everywhere, and real where there is a GPU."""
+"""The FPx kernels against the reference: emulated everywhere, and real where there is a GPU."""
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ def test_every_code_decodes_exactly_in_every_column(gpu, format, dtype):
     packed = gpu.pack(data, format, 64)
     for plan in one_per_engine(gpu, format):
         with gpu.forcing(plan):
-            y = gpu.linear(torch.eye(64, dtype=dtype), packed, scales, None, format)
+            y = gpu.linear(torch.eye(64, dtype=dtype), packed, scales, None, format, 128, 64)
         assert_same(y.double().T, values)
 
 

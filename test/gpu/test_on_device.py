@@ -1,12 +1,15 @@
 """How the CUDA ops behave inside torch: streams, graphs, threads, large tensors, bad input."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
 from support import assert_near, assert_same, needs_cuda, random_canonical, random_weight
+from tiny_models import ARCHITECTURES, logits, tiny_model
 
 import torchqkern as tq
+from torchqkern.hf import optimize_
 
 pytestmark = needs_cuda
 ops = torch.ops.torchqkern
@@ -24,9 +27,9 @@ def raw_weight(rows, columns):
 
 
 @few_and_many
-@pytest.mark.parametrize("columns", [2048, 2045])
-def test_a_captured_graph_reads_its_input_again(tokens, columns):
-    weight, _ = random_weight(FORMAT, 96, columns, device="cuda")
+@pytest.mark.parametrize(("format", "columns"), [(FORMAT, 2048), (FORMAT, 2045), ("q4_k", 2048)])
+def test_a_captured_graph_reads_its_input_again(tokens, format, columns):
+    weight, _ = random_weight(format, 96, columns, device="cuda")
     x = torch.ones(tokens, columns, device="cuda", dtype=torch.float16)
     once = tq.linear(x, weight)
     graph = torch.cuda.CUDAGraph()
@@ -97,6 +100,50 @@ def test_activations_at_an_odd_address(tokens):
     assert_same(tq.linear(x, weight), tq.linear(x.clone(), weight))
 
 
+def test_a_captured_decode_step_follows_its_positions_and_experts():
+    gate_up, down = (
+        tq.quantize(randn(8, n, k) / k**0.5, "q4_k") for n, k in [(512, 256), (256, 256)]
+    )
+    pools = [torch.zeros(4, 1, 16, 68, dtype=torch.uint8, device="cuda") for _ in range(2)]
+    table, starts, lengths = (torch.tensor(t, device="cuda") for t in ([[0, 1, 2, 3]], [0, 1], [1]))
+    x, router = randn(1, 256), randn(256, 8)
+
+    def step():
+        heads = x.view(1, 4, 64)
+        for pool, head in zip(pools, heads.split(1, 1), strict=False):
+            ops.kv_write_slots(pool, head, lengths - 1, "q8_0")
+        y, _ = ops.paged_attention(
+            heads, *pools, "q8_0", "q8_0", table, starts, lengths, None, 0.1, 5.0, 0
+        )
+        weights, ids = (y.flatten(1) @ router).softmax(-1).topk(2)
+        return tq.moe_ffn(y.flatten(1), gate_up, down, ids, weights)
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = step()
+    for length in range(1, 40):
+        x.normal_()
+        lengths.fill_(length)
+        graph.replay()
+        assert_same(replayed, step())
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("is_optimized", [False, True])
+@torch.no_grad()
+def test_a_model_moves_to_the_gpu_and_back(architecture, is_optimized):
+    model = tiny_model(architecture)
+    model.set_attn_implementation("torchqkern")
+    tq.quantize_(model, "q8_0")
+    if is_optimized := is_optimized and architecture != "gpt_oss":
+        optimize_(model)
+    expected = logits(model)
+    with pytest.warns(match="run on the CPU alone") if is_optimized else nullcontext():
+        assert_near(logits(model.cuda()), expected, "int8", slack=6)
+    assert_same(logits(model.cpu()), expected)
+
+
 def needs_memory(gigabytes):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gigabytes << 30:
@@ -127,10 +174,6 @@ def test_input_and_output_past_2_to_the_31_elements():
 def test_what_cuda_cannot_do_is_an_error():
     packed, scales = raw_weight(16, 64)
     x = randn(1, 64)
-    with pytest.raises(RuntimeError, match="activations must be 'float' or None on CUDA"):
-        ops.linear(x, packed, scales, None, FORMAT, 16, 64, "int8")
-    with pytest.raises(RuntimeError, match="q4_0 runs on the CPU only"):
-        ops.pack(packed.new_zeros(16, 36), "q4_0", 64)
     with pytest.raises(RuntimeError, match="x must be on the weight's device, cuda:0; got cpu"):
         ops.linear(x.cpu(), packed, scales, None, FORMAT, 16, 64)
     with pytest.raises(RuntimeError, match=r"packed must come from torchqkern\.pack on this"):

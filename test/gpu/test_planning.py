@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 import torch
+from attentions import Attention
 from matmuls import WIDTHS, Matmul, both_halves, possible_plans
 from simt.emulator import GPUS
 
@@ -14,7 +15,7 @@ every_card = pytest.mark.parametrize("card", GPUS)
 def test_the_choice_is_always_a_plan_that_the_card_can_run(emulator, card):
     emulator.use(card)
     sizes = [0, 1, 100, 4096, 28672, 1 << 30]
-    for format, rows, columns in product(WIDTHS, sizes, sizes):
+    for format, rows, columns in product([*WIDTHS, "q2_k", "q8_0"], sizes, sizes):
         for tokens in (1, 9, 40, 130, 2048, 1 << 30):
             chosen, possible = emulator.plans(0, format, rows, columns, tokens)
             assert chosen in possible
@@ -46,3 +47,38 @@ def test_bf16_on_turing_is_an_error(emulator):
     matmul.x = matmul.x.bfloat16()
     with pytest.raises(RuntimeError, match=r"x is bfloat16, which needs .* 8\.0 .* use float16"):
         matmul.run()
+
+
+@pytest.mark.parametrize("card", ["T4", "A100", "RTX4090"])
+def test_ggml_tilings_of_the_card(emulator, card):
+    emulator.use(card)
+    for plan in possible_plans(emulator, "q5_k", 3):
+        for dtype in (torch.float16, torch.float32):
+            matmul = Matmul(emulator, "q5_k", plan.tokens // 2 + 1, 35, 1280, dtype)
+            assert matmul.is_right(matmul.run(plan)), plan
+
+
+@pytest.mark.parametrize("card", ["A100", "RTX4090", "H100"])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("format", ["f16", "q8_0"])
+def test_attention_takes_tensor_cores_and_splits_only_to_decode(emulator, card, dim, format):
+    emulator.use(card)
+    for queries, keys in [(1, 300), (40, 40)]:
+        case = Attention(
+            emulator, queries, keys, dim, torch.float16, (format, format), heads=(2, 1)
+        )
+        assert case.is_right(case.run())
+        plan, _ = emulator.attention_plans()
+        assert (plan.engine, plan.dim) == ("mma", dim)
+        assert (plan.rows == 16) == (plan.splits > 1) == (queries == 1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "engine"),
+    [(torch.float16, 128, "mma"), (torch.bfloat16, 64, "fma"), (torch.float16, 576, "fma")],
+)
+def test_attention_on_turing(emulator, dtype, dim, engine):
+    emulator.use("T4")
+    case = Attention(emulator, 20, 70, dim, dtype, ("q4_0", "f16"), causal="lower_right")
+    assert case.is_right(case.run())
+    assert emulator.attention_plans()[0].engine == engine

@@ -1,51 +1,83 @@
 """The order of threads changes no bit, and the emulator misses no barrier that is taken away."""
 
+import faulthandler
+import os
 import re
+import signal
+from dataclasses import replace
+from itertools import product
 
 import pytest
+import sanitizer_workload
 import torch
-from matmuls import Matmul, one_per_engine
+from attentions import Attention, tilings
+from matmuls import Experts, Matmul, one_per_engine
+from simt.emulator import Redirect
 from support import assert_same
 
 from tools.native_build import CSRC
+from torchqkern import reference
 
 FORMAT = "fp6_e3m2"
 SEEDS = range(4)
 SITES = [
-    f"{path.name}:{number}"
-    for path in sorted((CSRC / "cuda" / "fpx").glob("*.cu*"))
+    f"{path.parent.name}/{path.name}:{number}"
+    for path in sorted((CSRC / "cuda").rglob("*.cu*"))
+    if path.name != "probes.cu"
     for number, line in enumerate(path.read_text().splitlines(), 1)
     if re.search(r"ptx::(sync_block|sync_cluster|wait_for_|fence_)", line.partition("//")[0])
 ]
 
 
+class Hadamard:
+    def __init__(self, gpu):
+        self.gpu, self.x = gpu, torch.randn(2, 512)
+
+    def run(self, plan):
+        return self.gpu.hadamard(self.x, 512)
+
+    def is_right(self, y):
+        return torch.allclose(y, reference.hadamard(self.x, 512), atol=1e-5)
+
+
 def kernels(emulator, card):
-    """(matmul, plan) for each kernel of the card, with and without split K."""
+    """(case, plan) for each kernel of the card that has a barrier, and each way through it."""
     emulator.use(card)
     yield Matmul(emulator, FORMAT, 8, 32, 512, torch.float32), None
     for splits in (1, 2):
         for plan in one_per_engine(emulator, FORMAT, splits):
             yield Matmul(emulator, FORMAT, plan.tokens, plan.rows, 3072, torch.float16), plan
+    scaled = Matmul(emulator, "q4_k", 2, 32, 2048, torch.float32)
+    scaled.x[:, 100] = 1e6  # which one warp alone sees
+    yield scaled, None
+    yield Experts(emulator, "q4_0", tokens=90, experts=40, rows=16, columns=32), None
+    yield Hadamard(emulator), None
+    yield Attention(emulator, 8, 70, 32, torch.float32), None
+    for formats in product(["f16", "q8_0"], repeat=2):
+        # The last keys are hidden, and are NaN.
+        case = Attention(emulator, 8, 200, 64, torch.float16, formats, heads=(2, 1))
+        case.hide_and_poison(torch.arange(200) % 50 > 45)
+        yield case, replace(tilings(emulator, 64)[1], splits=1)
 
 
 @pytest.mark.parametrize("card", ["T4", "A100", "H100"])
 def test_results_do_not_depend_on_the_order_of_threads(emulator, card):
-    for matmul, plan in list(kernels(emulator, card)):
-        first = matmul.run(plan)
-        assert matmul.is_right(first)
+    for case, plan in list(kernels(emulator, card)):
+        first = case.run(plan)
+        assert case.is_right(first)
         for seed in SEEDS[1:]:
             emulator.use(card, seed)
-            assert_same(matmul.run(plan), first)
+            assert_same(case.run(plan), first)
 
 
 @pytest.fixture(scope="module")
 def reached(emulator):
-    """(matmul, plan, the sites that it passes)"""
+    """(case, plan, the sites that it passes)"""
     found = []
-    for matmul, plan in list(kernels(emulator, "H100")):
+    for case, plan in list(kernels(emulator, "H100")):
         emulator.use("H100")
-        assert matmul.is_right(matmul.run(plan))
-        found.append((matmul, plan, emulator.sites()))
+        assert case.is_right(case.run(plan))
+        found.append((case, plan, emulator.sites()))
     return found
 
 
@@ -55,12 +87,27 @@ def test_the_sites_in_the_source_are_those_that_run(reached):
 
 @pytest.mark.parametrize("site", SITES)
 def test_removing_a_barrier_or_wait_fails(emulator, reached, site):
-    def fails(matmul, plan, seed):
+    def passes(case, plan, seed):
         emulator.use("H100", seed, removed_site=site)
-        try:
-            return not matmul.is_right(matmul.run(plan))
-        except RuntimeError:  # a fault or a deadlock
-            return True
+        return case.is_right(case.run(plan))
 
-    users = [(matmul, plan) for matmul, plan, sites in reached if site in sites]
-    assert any(fails(matmul, plan, seed) for seed in SEEDS for matmul, plan in users)
+    # In a process of its own: a kernel that reads an address from poison may well crash.
+    users = [(case, plan) for case, plan, sites in reached if site in sites]
+    if (child := os.fork()) == 0:
+        faulthandler.disable()
+        torch.set_num_threads(1)
+        try:
+            os._exit(0 if all(passes(*user, seed) for seed in SEEDS for user in users) else 1)
+        except RuntimeError:  # a fault or a deadlock
+            os._exit(1)
+        finally:
+            os._exit(2)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (1, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGTRAP)
+
+
+def test_the_sanitizer_workload_passes_every_barrier(emulator):
+    emulator.use("H100")
+    with Redirect(emulator):
+        sanitizer_workload.run(emulator, "cpu", [FORMAT])
+    assert set(emulator.sites()) == set(SITES)

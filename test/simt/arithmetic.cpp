@@ -12,9 +12,6 @@ using tq::cuda::Level;
 namespace simt {
 namespace {
 
-int mantissa_bits(DType type) { return type == DType::f16 ? 10 : 7; }
-int exponent_bias(DType type) { return type == DType::f16 ? 15 : 127; }
-
 float widen(DType type, uint16_t bits) {
   if (type == DType::bf16) return __uint_as_float(uint32_t{bits} << 16);
   static const auto table = [] {
@@ -31,10 +28,16 @@ float widen(DType type, uint16_t bits) {
 
 using Board = const uint64_t (*)[3];
 
-// Shows three words to the warp, and gives those of all lanes.
-Board exchange(uint64_t first, uint64_t second = 0, uint64_t third = 0) {
-  auto& board = self().warp->boards[self().collectives++ % 2];
-  std::ranges::copy(std::array{first, second, third}, board[self().lane()]);
+// Shows three words to the warp. Gives those of all lanes, which are there after a barrier.
+Board show(uint64_t first, uint64_t second, uint64_t third) {
+  Thread& thread = self();
+  auto& board = thread.warp->boards[thread.collectives++ % 2];
+  std::ranges::copy(std::array{first, second, third}, board[thread.lane()]);
+  return board;
+}
+
+Board exchange(uint64_t first, uint64_t second = 0) {
+  const Board board = show(first, second, 0);
   tq::cuda::ptx::sync_warp();
   return board;
 }
@@ -69,25 +72,58 @@ void accumulate(DType type, float* d, const Rows& a, B b) {
   }
 }
 
+// All of A B, from a board with each lane's four registers of A and two of B.
+void multiply(DType type, Board board, float (&products)[16][8]) {
+  float a[16][16], b[16][8];
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const int g = lane / 4, t = lane % 4;
+    for (int i = 0; i < 8; ++i)
+      a[g + i / 2 % 2 * 8][2 * t + i % 2 + i / 4 * 8] =
+          widen(type, board[lane][i / 4] >> 16 * (i % 4));
+    for (int i = 0; i < 4; ++i)
+      b[2 * t + i % 2 + i / 2 * 8][g] = widen(type, board[lane][2] >> 16 * i);
+  }
+  for (int row = 0; row < 16; ++row) {
+    float sums[8] = {};
+    for (int k = 0; k < 16; ++k) {
+      for (int column = 0; column < 8; ++column) sums[column] += a[row][k] * b[k][column];
+    }
+    std::ranges::copy(sums, products[row]);
+  }
+}
+
 }  // namespace
 
 uint16_t round_to(DType type, float value) {
   if (std::isnan(value)) return 0x7fff;
-  const int bits = mantissa_bits(type), bias = exponent_bias(type);
-  const int exponent = std::clamp(std::ilogb(value), 1 - bias, bias);
-  // The leading one, or a carry out of the mantissa, adds itself to the exponent field.
-  const double field = std::nearbyint(std::ldexp(std::abs(double{value}), bits - exponent)) +
-                       ((exponent + bias - 1) << bits);
-  return std::signbit(value) << 15 | int(std::min<double>(field, (2 * bias + 1) << bits));
+  const uint32_t bits = __float_as_uint(value), magnitude = bits & 0x7fffffff;
+  if (type == DType::bf16) return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  // A subnormal is a count of 2^-24, which adding 0.5 rounds to. A carry goes into the exponent.
+  const uint32_t field =
+      magnitude < 0x38800000
+          ? __float_as_uint(std::abs(value) + 0.5f) - __float_as_uint(0.5f)
+          : ((magnitude + 0xfff + (magnitude >> 13 & 1)) >> 13) - ((127 - 15) << 10);
+  return (bits >> 16 & 0x8000) | std::min(field, 0x7c00u);
 }
 
 void mma(DType type, float* d, const uint32_t* a, uint32_t b0, uint32_t b1) {
   if (type == DType::bf16) require_level(Level::sm80);
-  const Board board = exchange(join(a[0], a[1]), join(a[2], a[3]), join(b0, b1));
-  accumulate(type, d, my_rows(type, board), [&](int k, int column) {
-    return board[4 * column + k % 8 / 2][2] >> (32 * (k / 8) + 16 * (k % 2));
-  });
+  Warp& warp = *self().warp;
+  auto& products = warp.products[self().collectives % 2];
+  const Board board = show(join(a[0], a[1]), join(a[2], a[3]), join(b0, b1));
+  if (warp.barrier.arrived == kWarpSize - 1) multiply(type, board, products);
+  tq::cuda::ptx::sync_warp();
+  const int lane = self().lane();
+  for (int i = 0; i < 4; ++i) d[i] += products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
 }
+
+uint32_t subtract_pair(DType type, uint32_t a, uint32_t b) {
+  if (type == DType::bf16) require_level(Level::sm80);
+  return round_to(type, widen(type, a) - widen(type, b)) |
+         uint32_t{round_to(type, widen(type, a >> 16) - widen(type, b >> 16))} << 16;
+}
+
+uint32_t shuffle(uint32_t value, int lane) { return exchange(value)[lane % kWarpSize][0]; }
 
 // Reads its operands only when it is waited for, so that one changed too early shows.
 void wgmma(DType type, int tiles, float* d, const uint32_t* a, const void* b) {
@@ -118,10 +154,10 @@ namespace tq::cuda::ptx {
 
 using namespace simt;
 
-uint32_t permute(uint32_t word, uint32_t selector) {
+uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t result = 0;
   for (int i = 0; i < 4; ++i, selector >>= 4) {
-    const uint8_t byte = uint64_t{word} >> 8 * (selector & 7);
+    const uint8_t byte = join(low, high) >> 8 * (selector & 7);
     result |= uint32_t(selector & 8 ? byte / 128 * 255 : byte) << 8 * i;
   }
   return result;
@@ -133,6 +169,13 @@ uint32_t multiply_bf16x2(uint32_t a, uint32_t b) {
                                  widen(DType::bf16, a >> 16) * widen(DType::bf16, b >> 16));
 }
 
+float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+
+// Rounded to 12 bits, which is about as wrong as the manual allows.
+float fast_tanh(float x) {
+  return std::isnan(x) ? x : __uint_as_float((__float_as_uint(std::tanh(x)) + 0x800) & ~0xfff);
+}
+
 float f16_to_float(uint16_t bits) { return widen(DType::f16, bits); }
 
 void load_matrices(uint32_t (&m)[4], const void* row) {
@@ -141,6 +184,16 @@ void load_matrices(uint32_t (&m)[4], const void* row) {
   const int lane = self().lane();
   for (int i = 0; i < 4; ++i)
     m[i] = reinterpret_cast<uint32_t*>(board[8 * i + lane / 4][0])[lane % 4];
+}
+
+void load_transposed_matrices(uint32_t (&m)[4], const void* row) {
+  require_shared(row, 16, 16);
+  const Board board = exchange(reinterpret_cast<uintptr_t>(row));
+  const int lane = self().lane();
+  const auto at = [&](int row) -> uint32_t {
+    return reinterpret_cast<uint16_t*>(board[row][0])[lane / 4];
+  };
+  for (int i = 0; i < 4; ++i) m[i] = at(8 * i + lane % 4 * 2) | at(8 * i + lane % 4 * 2 + 1) << 16;
 }
 
 void fence_wgmma(Site site) {

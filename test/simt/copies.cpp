@@ -54,10 +54,14 @@ void prefetch_to_l2(const void* global, int bytes) {
   static_cast<void>(char(static_cast<const volatile char*>(global)[bytes - 1]));  // must be mapped
 }
 
-void copy_async(void* shared, const void* global, bool present) {
+void copy_first_bytes_async(void* shared, const void* global, int bytes) {
   require(reinterpret_cast<uintptr_t>(global) % 16 == 0, "a misaligned cp.async");
   start_copy(shared, 16, 16);
-  const auto land = [=] { present ? std::memcpy(shared, global, 16) : std::memset(shared, 0, 16); };
+  require(bytes >= 0 && bytes <= 16, "a cp.async of more than its size");
+  const auto land = [=] {
+    std::copy_n(static_cast<const char*>(global), bytes,
+                static_cast<char*>(std::memset(shared, 0, 16)));
+  };
   level() >= Level::sm80 ? self().copies.open.push_back(land) : land();
 }
 

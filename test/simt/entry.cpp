@@ -1,29 +1,37 @@
-// What emulator.py calls. It takes the place of the torch bindings and of device.cu.
-#include "cuda/fpx/ops.h"
+// What emulator.py calls. It takes the place of device.cu, and of the GPU's memory.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+
 #include "cuda/hooks.h"
 #include "machine.h"
+
+namespace {
+std::vector<std::pair<void*, size_t>> mappings;
+}
+
+void* simt::allocate(int64_t bytes) {
+  const int64_t page = getpagesize(), size = tq::cuda::round_up(bytes, page);
+  auto* start = static_cast<char*>(
+      mmap(nullptr, size + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  if (start == MAP_FAILED || mprotect(start + size, page, PROT_NONE)) throw std::bad_alloc();
+  mappings.emplace_back(start, size + page);
+  return std::memset(start + size - bytes, kPoison, bytes);
+}
 
 namespace tq::cuda {
 
 const Device& use_device(int) { return simt::settings.device; }
 
-namespace {
-
-Queue queue() { return {simt::settings.device, nullptr}; }
-
-fpx::WeightShape stack_of(const char* format, int matrices, int rows, int columns) {
-  return {shape_of(format, rows, columns).format, matrices, rows, columns};
-}
-
-}  // namespace
-
 TQ_EXPORT const char* simt_configure(int index, int level, int multiprocessors, int shared_bytes,
-                                     int memory_rate, unsigned seed, const char* removed_site) {
+                                     int memory_rate, unsigned seed, const char* removed_site,
+                                     int scratch_budget) {
   Device device{index, Level(level), multiprocessors, shared_bytes, float(memory_rate), {}};
   for (int size = 1; size <= kMaxClusterSize && device.level >= Level::sm90; ++size) {
     device.clusters[size] = multiprocessors / size;
   }
-  simt::settings = {device, seed, removed_site, {}};
+  simt::settings = {device, seed, removed_site, {}, scratch_budget};
   return "";
 }
 
@@ -33,39 +41,10 @@ TQ_EXPORT const char* simt_sites() {
   });
 }
 
-TQ_EXPORT const char* simt_pack(const char* format, int matrices, int rows, int columns,
-                                const uint8_t* data, uint8_t* packed) {
-  return answer(
-      [&](auto&) { fpx::pack(queue(), stack_of(format, matrices, rows, columns), data, packed); });
-}
-
-TQ_EXPORT const char* simt_unpack(const char* format, int matrices, int rows, int columns,
-                                  const uint8_t* packed, uint8_t* data) {
-  return answer([&](auto&) {
-    fpx::unpack(queue(), stack_of(format, matrices, rows, columns), packed, data);
-  });
-}
-
-TQ_EXPORT const char* simt_dequantize(const char* format, int matrices, int rows, int columns,
-                                      const uint8_t* packed, const float* scales, DType dtype,
-                                      void* weight) {
-  return answer([&](auto&) {
-    fpx::dequantize(queue(), stack_of(format, matrices, rows, columns), packed, scales, dtype,
-                    weight);
-  });
-}
-
-// `allocate` gives scratch memory.
-TQ_EXPORT const char* simt_linear(const char* format, int rows, int columns, int tokens,
-                                  DType dtype, const uint8_t* packed, const float* scales,
-                                  const void* bias, const void* x, void* y,
-                                  uint8_t* (*allocate)(int64_t)) {
-  return answer([&](auto&) {
-    const fpx::Linear op{
-        shape_of(format, rows, columns), packed, scales, bias, x, y, tokens, dtype};
-    const fpx::Plan plan = fpx::plan_linear(queue().device, op, forced_plan());
-    fpx::linear(queue(), op, plan, allocate(fpx::scratch_bytes(queue().device, op, plan)));
-  });
+TQ_EXPORT const char* simt_free_all() {
+  for (const auto& [start, bytes] : mappings) munmap(start, bytes);
+  mappings.clear();
+  return "";
 }
 
 }  // namespace tq::cuda

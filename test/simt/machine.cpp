@@ -4,7 +4,6 @@
 #include <ucontext.h>
 
 #include <algorithm>
-#include <cstring>
 #include <memory>
 #include <numeric>
 #include <random>
@@ -47,6 +46,7 @@ void yield() {
 void fiber_main() {
   while (true) {
     running->kernel();
+    require(self().may_touch_global, "a kernel that starts early and never waits");
     Block& block = *self().block;
     if (--block.running == 0) std::ranges::fill(block.storage, kPoison);
     current->finished = true;
@@ -110,8 +110,8 @@ void run_cluster(unsigned first_block, std::mt19937& random) {
     fibers[i].thread.index = {i % threads};
     fibers[i].thread.block = &blocks[i / threads];
     fibers[i].thread.warp = &warps[i / kWarpSize];
-    fibers[i].thread.copies.committed.clear();
-    fibers[i].thread.wgmmas.committed.clear();
+    fibers[i].thread.copies.clear();
+    fibers[i].thread.wgmmas.clear();
     fibers[i].thread.collectives = 0;
     fibers[i].thread.may_touch_global = !running->starts_early;
   }
@@ -150,8 +150,10 @@ Block& cluster_block(int rank) {
 bool is_removed(Site site) {
   static std::map<std::pair<const char*, int>, std::string> names;
   std::string& name = names[{site.file, site.line}];
-  if (name.empty())
-    name = std::string(std::strrchr(site.file, '/') + 1) + ":" + std::to_string(site.line);
+  if (name.empty()) {
+    const std::string path = site.file;
+    name = path.substr(path.rfind('/', path.rfind('/') - 1) + 1) + ":" + std::to_string(site.line);
+  }
   if (self().lane() == 0) settings.sites.insert(name);
   return name == settings.removed_site;
 }

@@ -38,6 +38,7 @@ struct InFlight {
   std::deque<std::vector<std::function<void()>>> committed;
 
   void commit();
+  void clear() { open.clear(), committed.clear(); }
   void finish_all_but(size_t groups);
 };
 
@@ -62,6 +63,7 @@ struct Warp {
   Barrier barrier;
   // What lanes show each other in a collective. Two in turn need only one barrier for each.
   uint64_t boards[2][kWarpSize][3];
+  float products[2][16][8];  // of an MMA, by the last lane to arrive
 };
 
 struct Thread {
@@ -94,10 +96,14 @@ struct Site {
 struct Settings {
   tq::cuda::Device device;
   unsigned seed;
-  std::string removed_site;     // "file:line", to be run as if it were not there
+  std::string removed_site;     // "folder/file:line", to be run as if it were not there
   std::set<std::string> sites;  // all that were reached
+  int64_t scratch_budget;
 };
 extern Settings settings;
+
+// Poisoned memory that ends at a guard page. It lasts until simt_free_all.
+void* allocate(int64_t bytes);
 
 // Throws std::runtime_error on a fault or a deadlock.
 void run(const Launch& launch);

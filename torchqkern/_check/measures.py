@@ -36,7 +36,7 @@ def error_bound(dtype: torch.dtype, activations: str) -> float:
 
 
 def activation_modes(device: torch.device) -> tuple[str, ...]:
-    return ("float", "int8") if device.type == "cpu" else ("float",)
+    return ("float", "int8") if device.type in ("cpu", "cuda") else ("float",)
 
 
 def activation_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:

@@ -100,6 +100,24 @@ def _dequantize(
     return packed.new_empty((*stack, out_features, in_features), dtype=dtype)
 
 
+@register_fake("torchqkern::embedding", lib=LIBRARY)
+def _embedding(
+    ids: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    format: str,
+    out_features: int,
+    in_features: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    check_same_device(packed, ids=ids)
+    check_matrix(packed, scales, format, out_features, in_features)
+    check_float(dtype, "dtype")
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"ids must be int32 or int64, got {ids.dtype}")
+    return packed.new_empty((*ids.shape, in_features), dtype=dtype)
+
+
 @register_fake("torchqkern::linear", lib=LIBRARY)
 def _linear(
     x: Tensor,

@@ -9,6 +9,7 @@ from torchqkern._formats import Format
 PANEL_ROWS = 16
 _CPU_FPX_COLUMNS = 32
 _CUDA_TILE_COLUMNS = 64
+_CUDA_TILE_PADDING = {"iq4_xs": 8}  # whose 6-bit scales take a byte each
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -32,20 +33,16 @@ def packed_shape(
 ) -> tuple[int, ...]:
     """The shape of one packed matrix. MPS and the meta device take the CPU's."""
     if device.type == "cuda":
-        tile_bytes = PANEL_ROWS * _CUDA_TILE_COLUMNS * format.block_bits // 8
+        tile_bytes = PANEL_ROWS * _CUDA_TILE_COLUMNS * format.block_bits // (8 * format.block)
+        tile_bytes += _CUDA_TILE_PADDING.get(format.name, 0)
         return panel_count(out_features), _ceil_div(in_features, _CUDA_TILE_COLUMNS), tile_bytes
     return panel_count(out_features), _cpu_panel_bytes(format, in_features)
 
 
-def check_device(format: Format, device: torch.device) -> None:
-    """Raises unless there are kernels for `format` on `device`."""
+def check_device(device: torch.device) -> None:
+    """Raises unless there are kernels for weights on `device`."""
     if device.type in ("cpu", "mps", "meta"):
         return
     if device.type != "cuda":
         raise ValueError(f"a quantized weight must be on cpu, cuda, mps or meta, got {device}")
-    if not format.is_fpx:
-        raise ValueError(
-            f"{format.name} has no CUDA kernel, so this weight cannot go to {device}; quantize to "
-            "an FPx format such as fp6 for CUDA, or keep the model on the CPU with .cpu()"
-        )
     _cuda.hooks()  # raises, with the reason, if the kernels are not loaded

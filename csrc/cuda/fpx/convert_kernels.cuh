@@ -1,8 +1,7 @@
-// Between packed tiles and the canonical bit stream or floats.
+// Between packed tiles and the canonical bit stream.
 #pragma once
 
-#include "cuda/elements.cuh"
-#include "cuda/fpx/decode.cuh"
+#include "cuda/fpx/tile.cuh"
 #include "cuda/launch.cuh"
 
 namespace tq::cuda::fpx {
@@ -10,9 +9,7 @@ namespace tq::cuda::fpx {
 struct Conversion {
   WeightShape shape;
   const uint8_t* source;
-  void* destination;
-  const float* scales = nullptr;  // these two for dequantize alone
-  Decoder decoder = {};
+  uint8_t* destination;
 };
 
 // Where a tile lies in the stack of matrices.
@@ -55,7 +52,7 @@ __global__ void pack_kernel(const Conversion c) {
     const uint32_t code = read_code<Bits>(c.source + (place.first_row + row) * row_bytes, column);
     codes.words[word] |= code << (8 * byte + 8 - Bits);
   }
-  codes.store(static_cast<uint8_t*>(c.destination) + tile * tile_bytes(Bits), lane);
+  codes.store(c.destination + tile * fpx_tile_bytes(Bits), lane);
 }
 
 // A thread for each row of each tile. Its eight columns of a word fill `Bits` whole bytes.
@@ -69,7 +66,7 @@ __global__ void unpack_kernel(const Conversion c) {
   uint64_t groups[kLaneWords] = {};
   for (int lane = row / 2 * 4; lane < row / 2 * 4 + 4; ++lane) {
     LaneCodes<Bits> codes;
-    codes.load(c.source + tile * tile_bytes(Bits), lane);
+    codes.load(c.source + tile * fpx_tile_bytes(Bits), lane);
 #pragma unroll
     for (int i = 0; i < kLaneWords * 2; ++i) {
       const int word = i / 2, byte = row % 2 * 2 + i % 2;
@@ -79,44 +76,10 @@ __global__ void unpack_kernel(const Conversion c) {
   }
   const int64_t row_bytes = c.shape.format.row_bytes(c.shape.columns);
   const int64_t first_byte = int64_t{place.first_column} / 8 * Bits;
-  uint8_t* stream = static_cast<uint8_t*>(c.destination) + (place.first_row + row) * row_bytes;
+  uint8_t* stream = c.destination + (place.first_row + row) * row_bytes;
 #pragma unroll
   for (int i = 0; i < kLaneWords * Bits; ++i) {
     if (first_byte + i < row_bytes) stream[first_byte + i] = groups[i / Bits] >> 8 * (i % Bits);
-  }
-}
-
-// A thread for each lane of each tile.
-template <int Bits, DType T>
-__global__ void dequantize_kernel(const Conversion c) {
-  struct alignas(2 * sizeof(Element<T>)) Pair {
-    Element<T> first, second;
-  };
-  const int64_t tile = thread_item() / kWarpSize;
-  const int lane = thread_item() % kWarpSize, columns = c.shape.columns;
-  if (tile >= c.shape.tiles()) return;
-  const TilePlace place(c.shape, tile);
-  LaneCodes<Bits> codes;
-  codes.load(c.source + tile * tile_bytes(Bits), lane);
-#pragma unroll
-  for (int which = 0; which < 2; ++which) {
-    if (code_row(lane, 2 * which) >= place.rows) break;
-    const int64_t row = place.first_row + code_row(lane, 2 * which);
-    const float scale = c.scales[row];
-#pragma unroll
-    for (int word = 0; word < kLaneWords; ++word) {
-      const int column = place.first_column + code_column(lane, word, 0);
-      if (column >= columns) break;
-      const float2 values = c.decoder.values(codes.words[word], which);
-      const Pair pair = {from_float<T>(values.x * scale), from_float<T>(values.y * scale)};
-      Element<T>* out = static_cast<Element<T>*>(c.destination) + row * columns + column;
-      if (columns % 2 == 0) {
-        *reinterpret_cast<Pair*>(out) = pair;
-      } else {
-        out[0] = pair.first;
-        if (column + 1 < columns) out[1] = pair.second;
-      }
-    }
   }
 }
 

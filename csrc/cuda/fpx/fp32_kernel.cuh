@@ -4,11 +4,11 @@
 // it holds, so a row's sum is spread over 4 lanes of 8 warps until the end.
 #pragma once
 
-#include "cuda/fpx/epilogue.cuh"
+#include "cuda/linear/epilogue.cuh"
 
 namespace tq::cuda::fpx::fp32 {
 
-inline constexpr int kTokens = 8;
+inline constexpr int kTokens = kFp32Tokens;
 inline constexpr int kTiles = 2;
 inline constexpr int kRows = kTiles * kTileRows;
 inline constexpr int kWarps = 8;
@@ -25,8 +25,10 @@ __device__ void multiply_tiles(Sums& sums, const Matmul& m, const Work& work, in
   LaneCodes<Bits> codes[kTiles];
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
-    codes[tile].load(m.tile(Bits, work.first_row_tile + tile, column_tile), lane);
+    codes[tile].load(work.strip(m, tile) + int64_t{column_tile} * fpx_tile_bytes(Bits), lane);
   }
+  uint32_t first_row = work.first_x_row;
+  ptx::pin(first_row);  // or the addresses of all tokens are kept from tile to tile, and spilled
 #pragma unroll
   for (int word = 0; word < kLaneWords; ++word) {
     const int64_t offset = int64_t{4} * (column_tile * kTileColumns + code_column(lane, word, 0));
@@ -36,7 +38,7 @@ __device__ void multiply_tiles(Sums& sums, const Matmul& m, const Work& work, in
       weights[i] = m.decoder.values(codes[i / 2].words[word], i % 2);
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
-      const uint8_t* source = m.x + (work.first_token + token) * m.x_row_bytes + offset;
+      const uint8_t* source = m.x + (first_row + token) * m.x_row_bytes + offset;
       const bool present = token < work.tokens && offset < m.x_row_bytes;
       const float2 x = present ? *reinterpret_cast<const float2*>(source) : float2{};
 #pragma unroll
@@ -51,7 +53,8 @@ __device__ void multiply_tiles(Sums& sums, const Matmul& m, const Work& work, in
 template <int Bits>
 __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Matmul m) {
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const Work work(m, kTokens, kTiles);
+  const Work work(m, kTokens, kTiles, fpx_tile_bytes(Bits));
+  if (work.tokens == 0) return;
   Sums sums = {};
   for (int column_tile = warp; column_tile < m.column_tiles; column_tile += kWarps) {
     multiply_tiles<Bits>(sums, m, work, column_tile);
@@ -73,6 +76,10 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ma
   if (token >= work.tokens || row >= m.rows) return;
   float sum = 0;
   for (int part = 0; part < kParts; ++part) sum += shared[part][threadIdx.x];
+  if (m.partials) {
+    *m.partial(0, work.first_token + token, row) = sum;
+    return;
+  }
   RowFinish<DType::f32> finish;
   finish.load(m, row);
   static_cast<float*>(m.y)[int64_t{work.first_token + token} * m.rows + row] = finish(sum);

@@ -20,7 +20,7 @@
 #include <cuda_runtime.h>
 
 #include "cuda/device.h"
-#include "cuda/fpx/weight.h"
+#include "cuda/linear/weight.h"
 
 namespace tq::cuda::fpx {
 

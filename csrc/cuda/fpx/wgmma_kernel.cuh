@@ -5,7 +5,7 @@
 // work on the half before. The copy engine fills the ring at the word of one thread.
 #pragma once
 
-#include "cuda/fpx/epilogue.cuh"
+#include "cuda/linear/epilogue.cuh"
 #include "cuda/tensor_map.cuh"
 
 namespace tq::cuda::fpx {
@@ -16,11 +16,10 @@ struct WgmmaMatmul {
   Matmul m;
 
   static WgmmaMatmul of(const Matmul& m, const Tiling& shape, int bits) {
-    const int64_t weight_row_bytes = int64_t{m.column_tiles} * tile_bytes(bits);
-    return {make_tensor_map({m.x, m.tokens, m.x_row_bytes / 4, m.x_row_bytes, shape.tokens,
+    return {make_tensor_map({m.x, m.x_rows, m.x_row_bytes / 4, m.x_row_bytes, shape.tokens,
                              kSwizzledRowBytes / 4, true}),
-            make_tensor_map({m.packed, m.row_tiles, weight_row_bytes / 4, weight_row_bytes,
-                             shape.row_tiles(), tile_bytes(bits) / 4, false}),
+            make_tensor_map({m.packed, int64_t{m.routes.experts} * m.row_tiles, m.strip_bytes / 4,
+                             m.strip_bytes, shape.row_tiles(), fpx_tile_bytes(bits) / 4, false}),
             m};
   }
 };
@@ -30,8 +29,8 @@ struct WgmmaMatmul {
 template <int Bits, Tiling Shape>
 struct WgmmaRing {
   static constexpr int kXBytes = Shape.x_stage_bytes();
-  static constexpr int kWeightBytes = Shape.weight_stage_bytes(Bits);
-  static constexpr int kBufferBytes = Shape.buffer_bytes(Bits, Level::sm90a);
+  static constexpr int kWeightBytes = Shape.weight_stage_bytes(fpx_tile_bytes(Bits));
+  static constexpr int kBufferBytes = Shape.buffer_bytes(fpx_tile_bytes(Bits), Level::sm90a);
   static_assert(Shape.column_warps == 1 && Shape.row_warps % 4 == 0);
   static_assert(kXBytes % 1024 == 0, "the swizzle follows address bits");
 
@@ -59,9 +58,9 @@ struct WgmmaRing {
     if (step >= Shape.stages) ptx::wait_for_phase(drained(step), parity(step - Shape.stages));
     const int column_tile = work.first_column_tile + step;
     ptx::arrive_expecting(filled(step), kXBytes + kWeightBytes);
-    ptx::copy_box(weights(step), &p.weight, work.first_row_tile,
-                  column_tile * (tile_bytes(Bits) / 4), filled(step));
-    ptx::copy_box(x(step), &p.x, work.first_token, column_tile * (kSwizzledRowBytes / 4),
+    ptx::copy_box(weights(step), &p.weight, work.matrix * p.m.row_tiles + work.first_row_tile,
+                  column_tile * (fpx_tile_bytes(Bits) / 4), filled(step));
+    ptx::copy_box(x(step), &p.x, work.first_x_row, column_tile * (kSwizzledRowBytes / 4),
                   filled(step));
   }
 };
@@ -91,14 +90,15 @@ __global__ void __launch_bounds__(kTilings[Index].threads(), kTilings[Index].res
   constexpr int kAhead = Shape.stages - 2;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const bool copier = threadIdx.x == 0;
-  const Work work(p.m, Shape.tokens, Shape.row_tiles());
   if (copier) Ring::init();
   ptx::sync_block();
-  begin_block(p.m, work, Bits, Shape.row_tiles());
+  const Work work(p.m, Shape.tokens, Shape.row_tiles(), fpx_tile_bytes(Bits));
+  if (work.tokens == 0) return;
   if (copier) {
     for (int step = 0; step < kAhead; ++step) Ring::start_copies(p, work, step);
   }
-  const Epilogue<T, Shape> epilogue(p.m, work);
+  Epilogue<T, Shape> epilogue(p.m, work);
+  epilogue.load_finish();
 
   Accumulators<Shape> sums = {};
   ptx::pin(sums);
@@ -108,8 +108,8 @@ __global__ void __launch_bounds__(kTilings[Index].threads(), kTilings[Index].res
     LaneCodes<Bits> codes[Shape.warp_tiles];
 #pragma unroll
     for (int tile = 0; tile < Shape.warp_tiles; ++tile) {
-      codes[tile].load(Ring::weights(step) + (warp * Shape.warp_tiles + tile) * tile_bytes(Bits),
-                       lane);
+      codes[tile].load(
+          Ring::weights(step) + (warp * Shape.warp_tiles + tile) * fpx_tile_bytes(Bits), lane);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

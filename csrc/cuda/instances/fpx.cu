@@ -1,64 +1,54 @@
 // The FPx kernels for codes of TQ_BITS bits.
-#include <utility>
-
+#include "cuda/fpx/codec.cuh"
+#include "cuda/fpx/convert_kernels.cuh"
 #include "cuda/fpx/fp32_kernel.cuh"
-#include "cuda/fpx/kernels.cuh"
-#include "cuda/fpx/mma_kernel.cuh"
 #include "cuda/fpx/wgmma_kernel.cuh"
+#include "cuda/linear/kernels.h"
+#include "cuda/linear/mma_kernel.cuh"
+#include "cuda/linear/rows_kernel.cuh"
 
-namespace tq::cuda::fpx {
+namespace tq::cuda {
+namespace fpx {
 namespace {
 
-template <int Bits, DType T, int Index>
-void launch_tiling(const Queue& queue, const Matmul& m) {
-  constexpr Tiling shape = kTilings[Index];
-  const Grid grid{.blocks = shape.blocks(m.tokens, m.rows) * m.splits,
-                  .threads = shape.threads(),
-                  .shared_bytes = shape.shared_bytes(Bits, queue.device.level),
-                  .cluster_size = m.clustered() ? m.splits : 1,
-                  .starts_early = true};
-  if constexpr (shape.engine == Engine::mma) {
-    launch<mma_kernel<Bits, T, Index>>(queue, grid, m);
-  } else {
-    launch<wgmma_kernel<Bits, T, Index>>(queue, grid, WgmmaMatmul::of(m, shape, Bits));
+constexpr int kBits = TQ_BITS;
+
+void pack(const Queue& queue, const WeightShape& shape, const uint8_t* data, uint8_t* packed) {
+  launch<pack_kernel<kBits>>(queue, grid_for_items(shape.tiles() * kWarpSize),
+                             Conversion{shape, data, packed});
+}
+
+void unpack(const Queue& queue, const WeightShape& shape, const uint8_t* packed, uint8_t* data) {
+  launch<unpack_kernel<kBits>>(queue, grid_for_items(shape.tiles() * kTileRows),
+                               Conversion{shape, packed, data});
+}
+
+void matmul(const Queue& queue, const Matmul& m, DType dtype, int tiling) {
+  if (dtype == DType::f32) {
+    const int64_t blocks = m.token_blocks(kFp32Tokens) * int64_t{ceil_div(m.rows, fp32::kRows)};
+    return launch<fp32::kernel<kBits>>(queue, {blocks, fp32::kThreads, sizeof(fp32::SharedSums)},
+                                       m);
   }
-}
-
-template <int Bits, DType T, int... Index>
-void launch_tiling(const Queue& queue, const Matmul& m, int index,
-                   std::integer_sequence<int, Index...>) {
-  ((index == Index ? launch_tiling<Bits, T, Index>(queue, m) : void()), ...);
-}
-
-}  // namespace
-
-template <int Bits>
-void Kernels<Bits>::pack(const Queue& queue, const Conversion& c) {
-  launch<pack_kernel<Bits>>(queue, grid_for_items(c.shape.tiles() * kWarpSize), c);
-}
-
-template <int Bits>
-void Kernels<Bits>::unpack(const Queue& queue, const Conversion& c) {
-  launch<unpack_kernel<Bits>>(queue, grid_for_items(c.shape.tiles() * kTileRows), c);
-}
-
-template <int Bits>
-void Kernels<Bits>::dequantize(const Queue& queue, const Conversion& c, DType dtype) {
-  with_dtype(dtype, [&](auto type) {
-    launch<dequantize_kernel<Bits, type.value>>(queue, grid_for_items(c.shape.tiles() * kWarpSize),
-                                                c);
+  if (kTilings[tiling].engine == Engine::mma)
+    return launch_mma<Codec<kBits>>(queue, m, dtype, tiling);
+  with_index<kTilingCount>(tiling, [&](auto index) {
+    constexpr int kIndex = decltype(index)::value;
+    constexpr Tiling shape = kTilings[kIndex];
+    if constexpr (shape.engine == Engine::wgmma) {
+      const Grid grid = m.grid(shape, Codec<kBits>::kBytes, queue.device.level);
+      const WgmmaMatmul p = WgmmaMatmul::of(m, shape, kBits);
+      if (dtype == DType::f16) launch<wgmma_kernel<kBits, DType::f16, kIndex>>(queue, grid, p);
+      if (dtype == DType::bf16) launch<wgmma_kernel<kBits, DType::bf16, kIndex>>(queue, grid, p);
+    }
   });
 }
 
-template <int Bits>
-void Kernels<Bits>::matmul(const Queue& queue, const Matmul& m, DType dtype, int tiling) {
-  constexpr auto all = std::make_integer_sequence<int, kTilingCount>();
-  if (dtype == DType::f16) return launch_tiling<Bits, DType::f16>(queue, m, tiling, all);
-  if (dtype == DType::bf16) return launch_tiling<Bits, DType::bf16>(queue, m, tiling, all);
-  const int64_t blocks = ceil_div(int64_t{m.tokens}, fp32::kTokens) * ceil_div(m.rows, fp32::kRows);
-  launch<fp32::kernel<Bits>>(queue, {blocks, fp32::kThreads, sizeof(fp32::SharedSums)}, m);
+}  // namespace
+}  // namespace fpx
+
+template <>
+Kernels fpx_kernels<TQ_BITS>() {
+  return {fpx::pack, fpx::unpack, launch_rows<fpx::Codec<TQ_BITS>>, fpx::matmul};
 }
 
-template struct Kernels<TQ_BITS>;
-
-}  // namespace tq::cuda::fpx
+}  // namespace tq::cuda

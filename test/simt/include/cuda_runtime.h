@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <map>
+#include <utility>
 
 #include "cuda.h"
 #include "machine.h"
@@ -29,6 +31,12 @@ struct dim3 { unsigned x; };
 
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
+
+// A fiber is never interrupted.
+inline int atomicAdd(int* word, int value) { return std::exchange(*word, *word + value); }
+inline uint32_t atomicOr(uint32_t* word, uint32_t bits) {
+  return std::exchange(*word, *word | bits);
+}
 
 using cudaStream_t = void*;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
@@ -55,6 +63,11 @@ struct cudaLaunchConfig_t {
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
+
+inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
+  std::memset(data, value, bytes);
+  return cudaSuccess;
+}
 
 inline cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, int, int) {
   *function = reinterpret_cast<void*>(cuTensorMapEncodeTiled);

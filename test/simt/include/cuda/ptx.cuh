@@ -6,7 +6,11 @@
 
 #include "common/dtype.h"
 
+#define TQ_DEVICE_ASSERT(condition, message) simt::require(condition, "assertion: " message)
+
 namespace simt {
+uint32_t subtract_pair(tq::DType type, uint32_t a, uint32_t b);
+uint32_t shuffle(uint32_t value, int lane);
 uint16_t round_to(tq::DType type, float value);
 void mma(tq::DType type, float* d, const uint32_t* a, uint32_t b0, uint32_t b1);
 void wgmma(tq::DType type, int tiles, float* d, const uint32_t* a, const void* b);
@@ -22,12 +26,36 @@ using simt::Site;
 inline Level level() { return simt::settings.device.level; }
 inline uint8_t* shared_memory() { return simt::self().block->shared; }
 
-uint32_t permute(uint32_t word, uint32_t selector);
+uint32_t permute(uint32_t low, uint32_t high, uint32_t selector);
+inline uint32_t permute(uint32_t word, uint32_t selector) { return permute(word, 0, selector); }
+inline uint32_t mask_xor(uint32_t word, uint32_t mask, uint32_t bits) {
+  return (word & mask) ^ bits;
+}
+inline uint32_t shift_right(uint32_t low, uint32_t high, int bits) {
+  return (uint64_t{high} << 32 | low) >> bits % 32;
+}
+template <DType T>
+uint32_t subtract_pair(uint32_t a, uint32_t b) {
+  return simt::subtract_pair(T, a, b);
+}
+float fast_exp2(float x);
+inline float fast_log2(float x) { return std::log2(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+float fast_tanh(float x);
 uint32_t multiply_bf16x2(uint32_t a, uint32_t b);
 float f16_to_float(uint16_t bits);
 template <DType T>
 uint32_t round_pair(float low, float high) {
   return simt::round_to(T, low) | uint32_t{simt::round_to(T, high)} << 16;
+}
+
+template <class T>
+T shuffle(T value, int lane) {
+  return std::bit_cast<T>(simt::shuffle(std::bit_cast<uint32_t>(value), lane));
+}
+template <class T>
+T shuffle_xor(T value, int bits) {
+  return shuffle(value, simt::self().lane() ^ bits);
 }
 
 void sync_warp();
@@ -43,13 +71,17 @@ void wait_for_earlier_kernels(Site site = {});
 inline void let_next_kernel_start() {}
 void prefetch_to_l2(const void* global, int bytes);
 
-void copy_async(void* shared, const void* global, bool present = true);
+void copy_first_bytes_async(void* shared, const void* global, int bytes);
+inline void copy_async(void* shared, const void* global, bool present = true) {
+  copy_first_bytes_async(shared, global, present ? 16 : 0);
+}
 void commit_copies();
 template <int Pending>
 void wait_for_copies(Site site = {}) {
   simt::wait_for_copies(Pending, site);
 }
 void load_matrices(uint32_t (&m)[4], const void* row);
+void load_transposed_matrices(uint32_t (&m)[4], const void* row);
 template <DType T>
 void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   simt::mma(T, d, a, b0, b1);

@@ -4,11 +4,9 @@
 // those of all warps that split K, and of all blocks in the cluster, always in the same order.
 #pragma once
 
-#include "cuda/elements.cuh"
-#include "cuda/fpx/matmul.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/linear/matmul.cuh"
 
-namespace tq::cuda::fpx {
+namespace tq::cuda {
 
 template <Tiling Shape>
 using Accumulators = float[Shape.warp_tiles][Shape.tokens / kTileTokens][4];
@@ -20,7 +18,7 @@ struct RowFinish {
   float bias;
 
   __device__ void load(const Matmul& m, int row) {
-    scale = m.scales[row];
+    scale = m.scales ? m.scales[row] : 1;
     bias = m.bias ? to_float<T>(static_cast<const Element<T>*>(m.bias)[row]) : 0;
   }
   __device__ float operator()(float sum) const { return fmaf(sum, scale, bias); }
@@ -36,18 +34,20 @@ class Epilogue {
   static constexpr int kBatch = std::min(8, ceil_div(Shape.tokens, kTeams));
 
  public:
-  // To be built before the main loop, which then hides the loads of scales and bias.
   __device__ Epilogue(const Matmul& m, const Work& work)
-      : m_(m), work_(work), row_(work.first_row_tile * kTileRows + threadIdx.x % kRuns * kRun) {
+      : m_(m), work_(work), row_(work.first_row_tile * kTileRows + threadIdx.x % kRuns * kRun) {}
+
+  // If called before the main loop, that hides the wait for scales and bias, but loses registers.
+  __device__ void load_finish() {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) finish_[i].load(m, min(row_ + i, m.rows - 1));
+    for (int i = 0; i < kRun; ++i) finish_[i].load(m_, min(row_ + i, m_.rows - 1));
   }
 
   // The thread's own copies and MMAs must be complete.
   __device__ void write(const Accumulators<Shape>& accumulators) const {
     ptx::sync_block();  // the stages are no longer read
     share(accumulators);
-    const bool clustered = m_.clustered();
+    const bool clustered = m_.clustered;
     if (clustered) ptx::sync_cluster();
     if (!clustered) ptx::sync_block();
     collect(clustered ? m_.splits : 1, clustered ? work_.split : 0);
@@ -61,7 +61,7 @@ class Epilogue {
   __device__ void share(const Accumulators<Shape>& accumulators) const {
     const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
     float* mine = sums() + (warp / Shape.row_warps * Shape.tokens + lane % 4 * 2) * kStride +
-                  warp % Shape.row_warps * Shape.warp_tiles * kTileRows + code_row(lane, 0);
+                  warp % Shape.row_warps * Shape.warp_tiles * kTileRows + lane / 4 * 2;
 #pragma unroll
     for (int tile = 0; tile < Shape.warp_tiles; ++tile) {
 #pragma unroll
@@ -131,17 +131,4 @@ class Epilogue {
   RowFinish<T> finish_[kRun];
 };
 
-// Finishes a matmul that left partials. A second kernel needs no counters to keep between calls,
-// so it is safe on any number of streams and in graphs.
-template <DType T>
-__global__ void add_partials_kernel(const Matmul m) {
-  const int64_t item = thread_item(), token = item / m.rows, row = item % m.rows;
-  if (token >= m.tokens) return;
-  RowFinish<T> finish;
-  finish.load(m, row);
-  float sum = 0;
-  for (int split = 0; split < m.splits; ++split) sum += *m.partial(split, token, row);
-  static_cast<Element<T>*>(m.y)[item] = from_float<T>(finish(sum));
-}
-
-}  // namespace tq::cuda::fpx
+}  // namespace tq::cuda

@@ -1,0 +1,30 @@
+// The launchers of the kernels that depend on a weight's format.
+#pragma once
+
+#include "common/dtype.h"
+#include "cuda/linear/weight.h"
+
+namespace tq::cuda {
+
+struct Matmul;
+struct RowDecoding;
+
+struct Kernels {
+  void (*pack)(const Queue&, const WeightShape&, const uint8_t* data, uint8_t* packed);
+  void (*unpack)(const Queue&, const WeightShape&, const uint8_t* packed, uint8_t* data);
+  void (*decode_rows)(const Queue&, const RowDecoding&);
+  // `dtype` is that of m.x. `tiling` indexes kTilings; FP32 has one kernel, and does not read it.
+  void (*matmul)(const Queue&, const Matmul& m, DType dtype, int tiling);
+};
+
+const Kernels& kernels_of(const Format& format);
+
+// Each width is compiled on its own, from instances/fpx.cu, so that they build in parallel.
+template <int Bits>
+Kernels fpx_kernels();
+
+// From ggml/blocks32.cu and ggml/blocks256.cu.
+template <FormatId Id>
+Kernels ggml_kernels();
+
+}  // namespace tq::cuda

@@ -1,0 +1,53 @@
+// Decodes rows of a weight to floats: all of them for dequantize, or those named for embedding.
+#pragma once
+
+#include "cuda/elements.cuh"
+#include "cuda/fpx/decode.cuh"
+#include "cuda/launch.cuh"
+
+namespace tq::cuda {
+
+struct RowDecoding {
+  Weight weight;
+  Indices ids;  // absent for all rows of all matrices
+  int64_t count;
+  void* out;  // (count, columns)
+  DType dtype;
+  fpx::Decoder decoder;
+};
+
+// Four threads, which stand for the four lanes that hold it, for each row of each tile.
+template <class Codec>
+__global__ void rows_kernel(const __grid_constant__ RowDecoding r) {
+  constexpr TileBytes bytes = Codec::kBytes;
+  const WeightShape& shape = r.weight.shape;
+  const int tiles = shape.column_tiles(), quarter = thread_item() % 4;
+  const int64_t part = thread_item() / (4 * kTileRows);
+  const int64_t index = part / tiles * kTileRows + thread_item() / 4 % kTileRows;
+  if (index >= r.count) return;
+  const int64_t id = r.ids ? r.ids(index) : index;
+  TQ_DEVICE_ASSERT(id >= 0 && id < shape.matrices * shape.rows, "ids must name rows of the weight");
+
+  const int row = id % shape.rows, tile = part % tiles, lane = row % kTileRows / 2 * 4 + quarter;
+  const uint8_t* strip = r.weight.packed + (id / shape.rows * shape.row_tiles() + row / kTileRows) *
+                                               tiles * bytes.stored();
+  const uint8_t *body = strip + bytes.body_at(tile), *header = strip + bytes.header_at(tile, tiles);
+  float2 values[8];
+  if (row % 2 == 0) Codec::template decode_row<0>(values, body, header, lane, r.decoder);
+  if (row % 2 == 1) Codec::template decode_row<1>(values, body, header, lane, r.decoder);
+  const float scale = Codec::kIsFpx ? r.weight.scales[id] : 1;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int column = tile * kTileColumns + 8 * i + 2 * quarter;
+    store_two(r.out, r.dtype, index, column, shape.columns,
+              {values[i].x * scale, values[i].y * scale});
+  }
+}
+
+template <class Codec>
+void launch_rows(const Queue& queue, const RowDecoding& r) {
+  const int64_t parts = ceil_div(r.count, kTileRows) * r.weight.shape.column_tiles();
+  launch<rows_kernel<Codec>>(queue, grid_for_items(parts * 4 * kTileRows), r);
+}
+
+}  // namespace tq::cuda

@@ -1,0 +1,69 @@
+"""A random attention problem with its float64 result, for the emulator or a real GPU."""
+
+import math
+from contextlib import nullcontext
+
+import torch
+from attention_op_support import attention, stored_rows
+
+from torchqkern import reference
+from torchqkern._check import BF16_ATTENTION_SLACK, error_bound
+
+
+def tilings(gpu, dim):
+    """The tensor-core kernels for heads of this padded size, from the most rows to the fewest."""
+    return [plan for plan in gpu.attention_plans()[1] if plan.dim == dim]
+
+
+def is_near(results, expected):
+    """Each row of the output in L2, and the logsumexp."""
+    (output, logsumexp), dtype = results, results[0].dtype
+    bound = error_bound(dtype, "float") * (1 if dtype == torch.float32 else BF16_ATTENTION_SLACK)
+    sizes = expected[0].norm(dim=-1)
+    allowed = bound * (sizes + sizes.mean() * (sizes > 0))
+    return (
+        output.shape == expected[0].shape
+        and bool(((output - expected[0]).norm(dim=-1) <= allowed).all())
+        and torch.allclose(logsumexp.double(), expected[1], rtol=1e-6, atol=2 * bound)
+    )
+
+
+class Attention:
+    def __init__(
+        self,
+        gpu,
+        queries,
+        keys,
+        dim,
+        dtype,
+        formats=("f32", "f32"),
+        value_dim=None,
+        heads=(4, 2),
+        batch=1,
+        **options,
+    ):
+        self.gpu, self.formats, self.options = gpu, formats, options
+        self.query = torch.randn(batch, heads[0], queries, dim).to(dtype)
+        self.cache = [
+            stored_rows(torch.randn(batch, heads[1], keys, size), format)
+            for size, format in zip((dim, value_dim or dim), formats, strict=True)
+        ]
+        self.clean = self.cache
+
+    def hide_and_poison(self, hidden):
+        """Masks these keys, and makes them and their values NaN in any format."""
+        self.options["mask"] = ~hidden
+        self.cache = [rows.clone() for rows in self.clean]
+        for rows in self.cache:
+            rows[:, :, hidden] = 255 if rows.dtype == torch.uint8 else math.nan
+
+    def run(self, plan=None):
+        def op(*args, scale, softcap, causal, window):
+            return self.gpu.attention(*args, scale, softcap, causal, window)
+
+        with self.gpu.forcing(plan) if plan else nullcontext():
+            return attention(self.query, *self.cache, self.formats, op=op, **self.options)
+
+    def is_right(self, results):
+        operands = self.query.double(), *self.clean, self.formats
+        return is_near(results, attention(*operands, op=reference.attention, **self.options))
