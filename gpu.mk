@@ -1,5 +1,5 @@
 # `make gpu` needs no network and installs nothing. It uses the environment that is active, or the
-# one that PYTHON names, which needs a CUDA build of torch, ninja, pytest and hypothesis.
+# one that PYTHON names, which needs a CUDA build of torch, ninja and the packages of the tests.
 GPU_PYTHON := $(if $(RUN_ENV),python3,$(PYTHON))
 RESULTS ?= results
 SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --tool $(1) \
@@ -23,3 +23,6 @@ gpu-sanitize:
 
 gpu-bench:
 	$(GPU_PYTHON) -m benchmarks.cuda_linear --json $(RESULTS)/cuda_linear.json
+	$(GPU_PYTHON) -m benchmarks.cuda_linear --format q4_k --dtypes bf16 --json $(RESULTS)/cuda_q4_k.json
+	$(GPU_PYTHON) -m benchmarks.cuda_moe --json $(RESULTS)/cuda_moe.json
+	$(GPU_PYTHON) -m benchmarks.cuda_attention --json $(RESULTS)/cuda_attention.json

@@ -3,22 +3,11 @@
 import torch
 
 from benchmarks import cuda_timing
-from benchmarks.cuda_timing import DTYPES, Graph, Layer
+from benchmarks.cuda_timing import DTYPES, ROUNDS, Graph, Layer
 from benchmarks.report import Report
 from benchmarks.timing import check
 from torchqkern import _cuda
 from torchqkern._check import error_bound
-
-ROUNDS = 9
-
-
-def ceilings() -> tuple[float, float]:
-    """Bytes read a second by a large sum, and FLOP a second in a large FP16 product."""
-    data = torch.randn(1 << 28, device="cuda")
-    a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.float16)
-    graphs = {"read": Graph([data.sum] * 4), "multiply": Graph([lambda: a @ b.T] * 2)}
-    times = cuda_timing.race(graphs, ROUNDS)
-    return data.nbytes / times["read"].seconds, 2 * 8192**3 / times["multiply"].seconds
 
 
 def measure(layer: Layer, tokens: int, dtypes: list[str], apart: bool) -> dict[str, float]:
@@ -52,9 +41,8 @@ def main() -> None:
         help="put a tiny torch kernel after each call, so that two calls cannot overlap",
     )
     options = parser.parse_args()
-    read_rate, flop_rate = ceilings()
-    setting = cuda_timing.setting(options.format)
-    setting |= {"read GB/s": round(read_rate / 1e9), "FP16 TFLOP/s": round(flop_rate / 1e12)}
+    ceilings = cuda_timing.Ceilings.measure()
+    setting = cuda_timing.setting(options.format) | ceilings.setting()
     columns = {"layer": "", "M": "d", "plan": ""}
     for dtype in options.dtypes:
         columns |= {f"{dtype} us": ".1f", f"cuBLAS {dtype} us": ".1f", f"{dtype} ratio": ".2f"}
@@ -67,9 +55,11 @@ def main() -> None:
         for tokens in options.tokens:
             figures = measure(layer, tokens, options.dtypes, options.apart)
             flop = 2 * tokens * layer.rows * layer.columns
-            floor_us = 1e6 * max(layer.weight.nbytes / read_rate, flop / flop_rate)
+            floor_us = 1e6 * ceilings.floor(layer.weight.nbytes, flop)
             share = floor_us / figures[f"{options.dtypes[0]} us"]
-            plan = _cuda.hooks().plans(0, *shape, tokens)[0] if options.dtypes != ["f32"] else "fma"
+            plan = (
+                _cuda.hooks().plans(0, *shape, tokens)[0] if options.dtypes != ["f32"] else "fp32"
+            )
             report.add(
                 {"layer": name, "M": tokens, "plan": str(plan), **figures, "of ceiling": share}
             )

@@ -1,4 +1,4 @@
-"""Times a GPU's possible plans beside the planner's choice, to tune csrc/cuda/fpx/plan.cpp."""
+"""Times a GPU's possible plans beside the planner's choice, to tune csrc/cuda/linear/plan.cpp."""
 
 import torch
 

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -25,6 +26,7 @@ LAYERS = {
     "70B down": (8192, 28672),
 }
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+ROUNDS = 9
 _SLAB_ROWS = 256
 
 
@@ -41,8 +43,13 @@ def setting(format: str) -> dict[str, object]:
     return {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "format": format}
 
 
+def copies_for(nbytes: int) -> int:
+    """Enough that one has left L2 before it is read again."""
+    return max(4, -(-5 * torch.cuda.get_device_properties(0).L2_cache_size // nbytes))
+
+
 class Layer:
-    """A Gaussian weight, in enough copies that one has left L2 before it is read again."""
+    """A Gaussian weight, in many copies."""
 
     def __init__(self, name: str, format: str) -> None:
         self.rows, self.columns = LAYERS[name]
@@ -50,9 +57,7 @@ class Layer:
         weight = tq.quantize(slab.repeat(self.rows // _SLAB_ROWS, 1), format)
         self.weight = cast(tq.QuantTensor, weight.cuda())
         self.values = self.weight.dequantize(torch.float32)
-        cache_bytes = torch.cuda.get_device_properties(self.weight.device).L2_cache_size
-        count = max(4, -(-5 * cache_bytes // self.weight.nbytes))
-        self.copies = [deepcopy(self.weight) for _ in range(count)]
+        self.copies = [deepcopy(self.weight) for _ in range(copies_for(self.weight.nbytes))]
         self._float_copies: dict[torch.dtype, list[torch.Tensor]] = {}
 
     def ours(self, x: torch.Tensor) -> Calls:
@@ -70,7 +75,7 @@ class Graph:
     _stream: torch.cuda.Stream | None = None
 
     def __init__(self, calls: Calls, between: Callable[[], object] = lambda: None) -> None:
-        self._graph, self._count = torch.cuda.CUDAGraph(), len(calls)
+        self._graph, self._calls = torch.cuda.CUDAGraph(), calls  # which own what the graph reads
         Graph._stream = Graph._stream or torch.cuda.Stream()
         torch.cuda.synchronize()
         with torch.cuda.stream(Graph._stream):
@@ -91,10 +96,35 @@ class Graph:
         self._graph.replay()
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) / 1e3 / self._count
+        return start.elapsed_time(end) / 1e3 / len(self._calls)
 
 
 def race(graphs: Mapping[str, Graph], rounds: int) -> dict[str, Timing]:
     """Alternates the contenders, so that all meet the same clock and temperature."""
     samples = [{name: graph.seconds() for name, graph in graphs.items()} for _ in range(rounds)]
     return {name: Timing.of([sample[name] for sample in samples]) for name in graphs}
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    read_rate: float  # bytes a second, in a large sum
+    flop_rate: float  # in a large FP16 product
+
+    @classmethod
+    def measure(cls) -> "Ceilings":
+        data = torch.randn(1 << 28, device="cuda")
+        a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.float16)
+        times = race(
+            {"read": Graph([data.sum] * 4), "multiply": Graph([lambda: a @ b.T] * 2)}, ROUNDS
+        )
+        return cls(data.nbytes / times["read"].seconds, 2 * 8192**3 / times["multiply"].seconds)
+
+    def setting(self) -> dict[str, object]:
+        return {
+            "read GB/s": round(self.read_rate / 1e9),
+            "FP16 TFLOP/s": round(self.flop_rate / 1e12),
+        }
+
+    def floor(self, nbytes: int, flop: int) -> float:
+        """The least seconds that so much work can take."""
+        return max(nbytes / self.read_rate, flop / self.flop_rate)
