@@ -21,7 +21,7 @@ from torchqkern._convert import hold
 from torchqkern.hf import load_gguf, mark_quantized_
 from torchqkern.nn._module import frozen
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 
 def quantized(architecture="llama", format="q4_0", **options):

@@ -10,7 +10,7 @@ from support import assert_near, assert_same, both_kinds, quant_linear
 
 import torchqkern as tq
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 
 def stored_values():
