@@ -45,7 +45,8 @@ __device__ inline void wait_for_tile(const TilePlace& other) {
 }
 
 template <DType T, int Index>
-__global__ void __launch_bounds__(kTilings[Index].threads(), kTilings[Index].resident)
+__global__ void __launch_bounds__(kTilings[Index].threads(),
+                                  kTilings[Index].resident_at(ptx::level()))
     attention_kernel(const __grid_constant__ Arguments a) {
   constexpr Tiling Shape = kTilings[Index];
   if (T == DType::bf16 && ptx::level() < Level::sm80) return;

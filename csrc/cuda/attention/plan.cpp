@@ -93,8 +93,8 @@ Plan choose_plan(const Device& device, const Problem& p) {
   const bool is_fp32 = tiling == kFp32Tiling;
   const int fitting =
       (device.shared_bytes + kReservedBytes) / (layout_of(p, tiling).bytes + kReservedBytes);
-  const int room =
-      device.multiprocessors * std::min(fitting, is_fp32 ? 3 : kTilings[tiling].resident);
+  const int room = device.multiprocessors *
+                   std::min(fitting, is_fp32 ? 3 : kTilings[tiling].resident_at(device.level));
   const int64_t seen = p.window ? std::min<int64_t>(p.keys, int64_t{p.window} + rows) : p.keys;
   const int64_t steps =
       std::max<int64_t>(ceil_div(seen, is_fp32 ? kFp32Keys : kTilings[tiling].keys()), 1);

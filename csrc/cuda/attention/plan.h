@@ -22,6 +22,10 @@ struct Tiling {
   int warp_keys;
   int resident;  // registers are capped so that this many blocks fit a multiprocessor
 
+  // Turing and Blackwell need more registers, and most lack the shared memory for a fourth block.
+  constexpr int resident_at(Level level) const {
+    return level == Level::sm80 || level == Level::sm90a ? resident : std::min(resident, 3);
+  }
   constexpr int rows() const { return 16 * warp_tiles * row_warps; }
   constexpr int keys() const { return key_warps * warp_keys; }
   constexpr int threads() const { return row_warps * key_warps * kWarpSize; }

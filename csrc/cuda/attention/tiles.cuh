@@ -44,10 +44,20 @@ __device__ void copy_span(uint8_t* target, const uint8_t* source, int bytes) {
   const int skipped = reinterpret_cast<uintptr_t>(source) % kChunkBytes,
             mine = threadIdx.x % Threads * kChunkBytes;
   source += mine - skipped, target += mine;
+  constexpr int kStep = Threads * kChunkBytes;
+  int left = skipped + bytes - mine;
+  if constexpr (Threads >
+                kRowThreads) {  // a whole tile, where the loop would cost more than the copies
 #pragma unroll 1
-  for (int left = skipped + bytes - mine; left > 0; left -= Threads * kChunkBytes) {
+    for (; left >= 3 * kStep + kChunkBytes;
+         left -= 4 * kStep, source += 4 * kStep, target += 4 * kStep) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) ptx::copy_async(target + i * kStep, source + i * kStep);
+    }
+  }
+#pragma unroll 1
+  for (; left > 0; left -= kStep, source += kStep, target += kStep) {
     ptx::copy_first_bytes_async(target, source, min(left, kChunkBytes));
-    source += Threads * kChunkBytes, target += Threads * kChunkBytes;
   }
 }
 
