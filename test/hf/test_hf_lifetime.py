@@ -92,6 +92,26 @@ def test_a_subclass_with_its_own_save_pretrained_runs_it_once(tmp_path):
     assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model.eval()))
 
 
+def test_a_subclass_is_given_its_own_arguments(tmp_path):
+    calls = []
+
+    class Tagging(LlamaForCausalLM):
+        def save_pretrained(self, save_directory, tag=None, state_dict=None, **options):
+            calls.append((tag, options["max_shard_size"]))
+            super().save_pretrained(save_directory, state_dict=state_dict, **options)
+
+    class Passing(Tagging):
+        def save_pretrained(self, *args, **options):
+            super().save_pretrained(*args, **options)
+
+    for cls, tag in [(Tagging, ["best"]), (Passing, [])]:
+        model = cls(quantized().config).eval()
+        tq.quantize_(model, "q8_0")
+        model.save_pretrained(tmp_path, *tag, max_shard_size="1GB")
+        assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
+    assert calls == [("best", "1GB"), (None, "1GB")]
+
+
 def test_a_model_with_the_method_bound_as_in_old_pickles_can_be_saved(tmp_path):
     model = quantized()
     del model._torchqkern_saver

@@ -38,17 +38,22 @@ def _add_guard(path: Path) -> None:
     path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 
+def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments under the names that the model's class gives them, or else transformers."""
+    signature = inspect.signature(type(model).save_pretrained)
+    takes_any = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
+    if takes_any or list(signature.parameters)[1:2] != ["save_directory"]:
+        signature = inspect.signature(PreTrainedModel.save_pretrained)
+    signature.bind(model, *args, **kwargs)  # raises as the call would
+    return dict(zip(list(signature.parameters)[1:], args, strict=False)) | kwargs
+
+
 def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
     """transformers' save_pretrained, with the weights as `to_plain` stores them.
 
     The files replace those in the folder only once all of them are written.
     """
-    # By the base's signature, since a subclass's may be (*args, **kwargs).
-    options = (
-        inspect.signature(PreTrainedModel.save_pretrained).bind(model, *args, **kwargs).arguments
-    )
-    del options["self"]
-    options |= options.pop("kwargs", {})
+    options = _by_name(model, args, kwargs)
     if options.get("push_to_hub"):
         raise ValueError("push_to_hub must be False for a quantized model; call its push_to_hub()")
     if options.get("save_original_format"):
