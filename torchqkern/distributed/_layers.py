@@ -138,6 +138,8 @@ class ParallelExperts(ShardedModule):
         self, experts: QuantExperts, group: Group = None, *, sizes: Sequence[int] | None = None
     ) -> None:
         _check_class(experts, "experts", QuantExperts, TransformersExperts)
+        if experts.keep_on_cpu:
+            raise ValueError("experts.keep_on_cpu must be False: sharded ones move with the model")
         super().__init__(experts, group, sizes)
         self.num_experts = experts.num_experts
         self.activation, self.alpha, self.limit = experts.activation, experts.alpha, experts.limit

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from torchqkern.distributed._collectives import Group
 
 # transformers' models whose attention and MLP are known to run on a share of their heads and
-# features. Any other layer gathers its output, which is right whatever its caller does.
+# features. Any other layer gathers its output, which is right for any code that calls it.
 PAIRED_MODELS = (
     "gemma2",
     "gemma3",
@@ -52,6 +52,17 @@ def _replace(layer: nn.Module, part: ShardedModule) -> None:
         libc.malloc_trim(0)
 
 
+def _sum_gradients(group: Group, norm: nn.Module, *_: object) -> None:
+    """The norm of queries or keys is whole on each rank, but sees only that rank's heads."""
+    for parameter in norm.parameters():
+        hooks = (parameter._backward_hooks or {}).values()
+        if parameter.is_inference() or any(getattr(h, "func", None) is all_reduce for h in hooks):
+            continue
+        trains = parameter.requires_grad  # it may be unfrozen later
+        parameter.requires_grad_(True).register_hook(partial(all_reduce, group=group))
+        parameter.requires_grad_(trains)
+
+
 class _Sharder:
     def __init__(self, model: nn.Module, group: Group) -> None:
         self.group = group
@@ -68,6 +79,8 @@ class _Sharder:
         is_known = type(layer) in (QuantLinear, QuantExperts, TransformersExperts)
         if not is_known or "forward" in vars(layer):
             return "it has a forward of its own"
+        if getattr(layer, "keep_on_cpu", False):
+            return "kept on the CPU"
         if len(weights[0]) < self.count:
             return f"fewer {'rows' if weights[0].dim() == 2 else 'experts'} than ranks"
         return None
@@ -104,14 +117,9 @@ class _Sharder:
             block._own_heads = heads * block.num_key_value_groups, heads  # for optimize_
             for child in block.children():
                 if not isinstance(child, ShardedModule):
-                    self.sum_gradients(child)
-
-    def sum_gradients(self, norm: nn.Module) -> None:
-        """The norm of queries or keys is whole on each rank, but sees only that rank's heads."""
-        for parameter in norm.parameters():
-            trains = parameter.requires_grad  # it may be unfrozen later
-            parameter.requires_grad_(True).register_hook(partial(all_reduce, group=self.group))
-            parameter.requires_grad_(trains)
+                    _sum_gradients(self.group, child)
+                    # Loading with assign=True brings new parameters, which have no hooks.
+                    child.register_load_state_dict_post_hook(partial(_sum_gradients, self.group))
 
     def visit(self, module: Any) -> None:
         if type(module).__module__ in _PAIRED_MODULES:

@@ -33,6 +33,14 @@ def assert_agree(sharded, whole):
     assert_near(sharded(IDS).logits, whole(IDS).logits)
 
 
+def assert_gradients_agree(sharded, whole):
+    for model in (whole, sharded):
+        model(IDS, labels=IDS).loss.backward()
+    for name, parameter in sharded.named_parameters():
+        if parameter.requires_grad and not name.endswith("bias"):
+            assert_near(parameter.grad, whole.get_parameter(name).grad, slack=10)
+
+
 def test_every_paired_architecture_is_tested():
     assert set(_model.PAIRED_MODELS) <= {name.removesuffix("_text") for name in MODELS}
 
@@ -43,11 +51,14 @@ def test_each_architecture_gives_its_logits_and_gradients(model_type):
     is_paired = model_type != "phi3"  # whose fused projections are gathered
     assert how["model.layers.0.self_attn.o_proj"] == ("row" if is_paired else "column, gathered")
     assert_agree(sharded, whole)
-    for model in (whole, sharded):
-        model(IDS, labels=IDS).loss.backward()
-    for name, parameter in sharded.named_parameters():
-        if parameter.requires_grad and not name.endswith("bias"):
-            assert_near(parameter.grad, whole.get_parameter(name).grad, slack=10)
+    assert_gradients_agree(sharded, whole)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_the_norms_of_heads_have_whole_gradients_after_loading(assign):
+    whole, sharded, _ = pair(small_model("qwen3"))
+    sharded.load_state_dict(copy.deepcopy(whole.state_dict()), assign=assign)
+    assert_gradients_agree(sharded, whole)
 
 
 def test_an_unknown_architecture_with_sinks_and_biases():
@@ -146,11 +157,44 @@ def test_save_pretrained_writes_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_every_rank_may_save_the_whole_model_in_one_folder(tmp_path):
+    model = small_model()
+    tq.quantize_(model, "fp6")
+    folder = [tmp_path]
+    dist.broadcast_object_list(folder)
+    model.save_pretrained(folder[0])
+    dist.barrier()
+    assert_agree(type(model).from_pretrained(folder[0]), model)
+
+
 def test_sharding_in_inference_mode_and_casting_afterwards():
     with torch.inference_mode():
         whole, sharded, _ = pair(small_model("qwen3_moe", attention_bias=True))
         assert_agree(sharded, whole)
         assert_agree(sharded.to(torch.float16), whole.to(torch.float16))
+
+
+def test_a_model_made_in_inference_mode_is_sharded_outside_it():
+    with torch.inference_mode():
+        model = small_model("qwen3")
+        tq.quantize_(model, "fp6")
+        expected = model(IDS).logits
+    shard_(model)
+    with torch.inference_mode():
+        assert_near(model(IDS).logits, expected)
+
+
+def test_experts_that_are_kept_on_the_cpu_stay_so():
+    model = small_model("mixtral")
+    tq.quantize_(model, "fp6")
+    experts = model.model.layers[0].mlp.experts
+    experts.keep_on_cpu = True
+    with pytest.raises(ValueError, match="keep_on_cpu"):
+        tq.distributed.ParallelExperts(experts)
+    how = shard_(model)
+    assert how["model.layers.0.mlp.experts"] == "whole: kept on the CPU"
+    assert how["model.layers.1.mlp.experts"] == "experts"
+    assert model.to("meta").lm_head.weight.is_meta and experts.down.is_cpu
 
 
 def test_a_second_call_changes_nothing():
