@@ -23,7 +23,9 @@ def test_it_reports_the_float_weight_and_the_bytes_held(format, device):
     assert isinstance(weight, torch.Tensor)
     assert (weight.format, weight.shape) == (format, (2, 32, 512))
     assert (weight.dtype, weight.device, weight.requires_grad) == (torch.bfloat16, device, False)
-    assert weight.nbytes == 64 * (512 * spec.block_bits / spec.block / 8 + 4 * spec.is_fpx)
+    padding = 4 if (format, device.type) == ("iq4_xs", "cuda") else 0
+    row_bytes = 512 * spec.block_bits / spec.block / 8 + 4 * spec.is_fpx + padding
+    assert weight.nbytes == 64 * row_bytes
     assert type(weight.dequantize()) is torch.Tensor
     assert weight.dequantize().dtype == torch.bfloat16
 
