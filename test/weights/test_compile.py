@@ -35,45 +35,45 @@ def samples(format, device, k=256):
     packed = ops.pack(data, format, k)
     weight, sizes = (packed, scales), (format, 19, k)
 
-    def floats(*shape):
-        return torch.randn(shape, device=device, requires_grad=True)
+    def randn(*shape):
+        return torch.randn(shape, device=device)
 
-    everywhere = {
+    def floats(*shape):
+        return randn(*shape).requires_grad_()
+
+    def integers(*lists):
+        return [torch.tensor(values, device=device) for values in lists]
+
+    def stack(n, k):
+        experts, _ = random_weight(format, 3, n, k, device=device)
+        return experts._packed, experts._scales, format
+
+    def blocks(*shape):
+        return ops.quantize(torch.randn(*shape, 64), "q4_1")[0].to(device)
+
+    rows, ids, slots = integers([[18, 0]], [[2, -1], [0, 2]], [9, 0])
+    ffn_weights = (*stack(k, k), *stack(k, k), *stack(k, k))
+    query, keys, values = floats(2, 4, 3, 64), blocks(2, 2, 5), floats(2, 2, 5, 8)
+    mask_and_sinks, options = (floats(3, 5), floats(4)), (0.1, 2.0, "lower_right", 4)
+    backward = [randn(2, 4, 3, 8), randn(2, 4, 3), query, keys, values, *mask_and_sinks]
+    backward = [x.detach() for x in backward]
+    pools = keys, values.detach(), "q4_1", "f32"
+    tables = integers([[1, 0]], [0, 3], [7])
+    cpu_alone = {"quantize": (randn(2, 19, k), format)} if device.type == "cpu" else {}
+    return cpu_alone | {
         "pack": (data, format, k),
         "unpack": (packed, *sizes),
         "dequantize": (*weight, *sizes, torch.bfloat16),
-        "embedding": (torch.tensor([[18, 0]], device=device), *weight, *sizes, torch.float16),
+        "embedding": (rows, *weight, *sizes, torch.float16),
         "linear": (floats(2, 3, k), *weight, floats(19), *sizes),
         "_linear_backward": (floats(3, 19), *weight, *sizes),
-    }
-    if device.type != "cpu":
-        return everywhere
-
-    def stack(n, k):
-        experts, _ = random_weight(format, 3, n, k)
-        return experts._packed, experts._scales, format
-
-    ids = torch.tensor([[2, -1], [0, 2]])
-    ffn_weights = (*stack(k, k), *stack(k, k), *stack(k, k))
-
-    def blocks(*shape):
-        return ops.quantize(torch.randn(*shape, 64), "q4_1")[0]
-
-    query, keys, values = floats(2, 4, 3, 64), blocks(2, 2, 5), floats(2, 2, 5, 8)
-    mask_and_sinks, options = (floats(3, 5), floats(4)), (0.1, 2.0, "lower_right", 4)
-    backward = [torch.randn(2, 4, 3, 8), torch.randn(2, 4, 3), query, keys, values, *mask_and_sinks]
-    backward = [x.detach() for x in backward]
-    pools = keys, values.detach(), "q4_1", "f32"
-    tables = torch.tensor([[1, 0]]), torch.tensor([0, 3]), torch.tensor([7])
-    return everywhere | {
         "attention": (query, keys, values, "q4_1", "f32", *mask_and_sinks, *options),
         "_attention_backward": (*backward, "q4_1", "f32", *options, [True, False] + [True] * 3),
-        "paged_attention": (torch.randn(3, 4, 64), *pools, *tables, None, 0.1, 2.0, 0),
-        "kv_write": (blocks(2, 5), torch.randn(2, 5, 64), "q4_1"),
-        "kv_write_slots": (blocks(2, 2, 5), torch.randn(2, 2, 64), torch.tensor([9, 0]), "q4_1"),
+        "paged_attention": (randn(3, 4, 64), *pools, *tables, None, 0.1, 2.0, 0),
+        "kv_write": (blocks(2, 5), randn(2, 5, 64), "q4_1"),
+        "kv_write_slots": (blocks(2, 2, 5), randn(2, 2, 64), slots, "q4_1"),
         "kv_read": (values, "f32", torch.bfloat16),
         "hadamard": (floats(3, 96), 32),
-        "quantize": (torch.randn(2, 19, k), format),
         "moe_matmul": (floats(2, k), ids, *stack(19, k), 19, k),
         "_moe_matmul_backward": (floats(2, 2, 19), ids, *stack(19, k), 19, k),
         "moe_ffn": (floats(2, k), ids, floats(2, 2), *ffn_weights, floats(3, 2 * k), None, k),
