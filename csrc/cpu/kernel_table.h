@@ -31,20 +31,26 @@ struct Lookahead {
   int lines;
 };
 
-// What a decode kernel fetches: as many bytes as it reads, in equal parts from kStreams places that
-// lie `stride` apart. A core reads memory a third faster from several places at once than from one.
+// The runs of panels that a decode kernel takes side by side. A core reads memory almost half as
+// fast again from four places as from one, if it turns from each to the next every few cache lines.
 inline constexpr int kStreams = 4;
 struct Streams {
-  uintptr_t address;
-  int64_t stride;
+  const uint8_t* first;
+  int64_t stride;    // a stream's length in bytes
+  int count;         // at most kStreams
+  int64_t position;  // of the chunk, in each stream
+  int rows;          // of each stream
 };
 
+// Decode's sums are (tokens, kDecodeSumsStride). The padding keeps tokens in different cache sets.
+inline constexpr int kMaxDecodeRows = 1024;
+inline constexpr int kDecodeSumsStride = kMaxDecodeRows + kPanelRows;
+
 // The kernels for one format and one kind of activations. `x` is one chunk of consecutive tokens,
-// `token_bytes` apart, and results are added to `sums`, which is (tokens, tile_panels * 16).
+// `token_bytes` apart, and results are added to `sums`: for prefill, (tokens, tile_panels * 16).
 struct Product {
   using Prepare = void (*)(const float* x, int blocks, uint8_t* prepared);
-  using Decode = void (*)(const uint8_t* panel, int blocks, const uint8_t* x, float* sums,
-                          Streams ahead);
+  using Decode = void (*)(const Streams& streams, int blocks, const uint8_t* x, float* sums);
   using Expand = void (*)(const uint8_t* const* panels, int blocks, void* expanded,
                           Lookahead& ahead);
   using Prefill = void (*)(const void* expanded, int blocks, const uint8_t* x, float* sums,
@@ -57,7 +63,7 @@ struct Product {
   int tile_tokens;
   int decode_tokens;
   Prepare prepare;                  // one token's chunk, into the form that the kernels read
-  Decode decode[kMaxDecodeTokens];  // [tokens - 1]: straight from the packed bytes of one panel
+  Decode decode[kMaxDecodeTokens];  // [tokens - 1]: straight from the packed bytes
   Expand expand;                    // unpacks a tile's chunk once, for many calls of `prefill`
   Prefill prefill[kMaxTileTokens];  // [tokens - 1]
 };

@@ -160,8 +160,8 @@ class FeedForward {
           layer(problem_.up, expert, problem_.gate_up_bias, biases + intermediate_ - up_row);
       const Span up_span{span.first, span.count, up_.decodes(span.count)};
       alignas(64) float ups[kMaxSpanTokens * kBandRows];
-      static_assert(kMaxDecodeTokens * kDecodeRows <= std::size(ups));
-      const int step = span.decode ? kDecodeRows : kBandRows;
+      static_assert(kMaxDecodeTokens * kMaxDecodeRows <= std::size(ups));
+      const int step = span.decode ? kMaxDecodeRows : kBandRows;
       for (int64_t row = first_row; row < first_row + rows; row += step) {
         const int width = std::min<int64_t>(step, first_row + rows - row);
         float* gates = results_ + span.first * intermediate_ + row;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <optional>
 
 namespace tq::cpu {
 namespace {
@@ -11,6 +10,11 @@ const Product& choose_product(const FormatKernels& format, DType input, bool int
   if (int8) return format.int8;
   const bool bfloats = input == DType::bf16 && format.bfloats_pay && format.bfloats_pay();
   return bfloats ? format.bfloats : format.floats;
+}
+
+int decode_rows(int64_t panel_bytes) {
+  const int64_t panels = ceil_div(kStreamBytes, std::max<int64_t>(panel_bytes, 1));
+  return std::min<int64_t>(kStreams * panels * kPanelRows, kMaxDecodeRows);
 }
 
 }  // namespace
@@ -25,7 +29,8 @@ Multiplier::Multiplier(const KernelTable& kernels, const Format& format, int64_t
       panel_bytes_(panel_bytes(format, columns)),
       chunk_bytes_(panel_bytes(format, product_.chunk)),
       chunk_blocks_(product_.chunk / product_.block),
-      last_blocks_(ceil_div(columns, product_.block) - (chunks_ - 1) * chunk_blocks_) {}
+      last_blocks_(ceil_div(columns, product_.block) - (chunks_ - 1) * chunk_blocks_),
+      decode_rows_(decode_rows(panel_bytes_)) {}
 
 double Multiplier::work(int64_t rows, int64_t tokens) const {
   constexpr double kTokensPerRead = 8;  // multiplying by this many takes about as long as the read
@@ -78,17 +83,16 @@ class Multiplier::TileWriter {
         top_(top),
         first_(std::max(top, output.first_row)),
         width_(std::min(top + height, output.end_row) - first_) {
-    if (const Layer& layer = output.layer; layer.bias) {
+    if (const Layer& layer = output.layer; layer.bias && width_ > 0) {
       multiplier.kernels_.to_floats(advanced(layer.bias, layer.bias_dtype, first_),
                                     layer.bias_dtype, width_, bias_);
     }
   }
 
-  // sums: (the span's tokens, tile rows).
-  void write(const float* sums, int token, int count) const {
+  // sums: (the span's tokens, stride).
+  void write(const float* sums, int stride, int token, int count) const {
     const Layer& layer = output_.layer;
     const Rows y = output_.y.from(token, first_ - output_.first_row);
-    const int stride = multiplier_.tile_rows();
     multiplier_.kernels_.finish(
         {.sums = sums + token * stride + (first_ - top_),
          .sums_stride = stride,
@@ -106,38 +110,28 @@ class Multiplier::TileWriter {
   const Multiplier& multiplier_;
   const Output& output_;
   int64_t top_, first_, width_;
-  alignas(64) float bias_[kMaxTileRows];
+  alignas(64) float bias_[std::max(kMaxTileRows, kMaxDecodeRows)];
 };
 
-// What to fetch during one chunk of one of `panels` panels, which start at `first`. With a panel
-// for each stream, their calls share out the next chunk of them all, or the first of the panels
-// after.
-Streams Multiplier::streams_after(const uint8_t* first, int panels, int64_t chunk,
-                                  int panel) const {
-  const int64_t start = chunk * chunk_bytes_;
-  const int64_t part = std::min<int64_t>(chunk_bytes_, panel_bytes_ - start) / kStreams;
-  const uintptr_t base = reinterpret_cast<uintptr_t>(first);
-  if (panels < kStreams) return {base + panel * panel_bytes_ + start + chunk_bytes_, part};
-  int64_t offset = start + std::min<int64_t>(chunk_bytes_, panel_bytes_) + panel * part;
-  if (offset >= panel_bytes_) offset += (kStreams - 1) * panel_bytes_;
-  return {base + offset, panel_bytes_};
-}
-
+// Cuts the panels into streams of equal length, as far as they go, and takes a panel of each at
+// once.
 void Multiplier::decode_panels(const Output& output, int64_t top, int panels, Tokens tokens,
                                Span span) const {
-  alignas(64) float sums[kStreams][kMaxDecodeTokens * kMaxTileRows];
-  for (int p = 0; p < panels; ++p) std::fill_n(sums[p], span.count * tile_rows(), 0.0f);
   const Product::Decode kernel = product_.decode[span.count - 1];
   const uint8_t* first = output.layer.weight.packed + top / kPanelRows * panel_bytes_;
-  for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-    for (int p = 0; p < panels; ++p) {
-      kernel(first + p * panel_bytes_ + chunk * chunk_bytes_, blocks_in(chunk),
-             chunk_of(tokens, chunk, span.first), sums[p], streams_after(first, panels, chunk, p));
+  const int length = ceil_div(panels, kStreams), rows = panels * kPanelRows;
+  alignas(64) float sums[kMaxDecodeTokens * kDecodeSumsStride];
+  for (int t = 0; t < span.count; ++t) std::fill_n(sums + t * kDecodeSumsStride, rows, 0.0f);
+  Streams streams{first, length * panel_bytes_, kStreams, 0, length * kPanelRows};
+  for (int panel = 0; panel < length; ++panel) {
+    while (panel + (streams.count - 1) * length >= panels) --streams.count;
+    for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+      streams.position = panel * panel_bytes_ + chunk * chunk_bytes_;
+      kernel(streams, blocks_in(chunk), chunk_of(tokens, chunk, span.first),
+             sums + panel * kPanelRows);
     }
   }
-  for (int p = 0; p < panels; ++p) {
-    TileWriter(*this, output, top + p * kPanelRows, kPanelRows).write(sums[p], 0, span.count);
-  }
+  TileWriter(*this, output, top, rows).write(sums, kDecodeSumsStride, 0, span.count);
 }
 
 // Expands one chunk of a tile into L1 and runs all the tokens past it. Meanwhile the kernels fetch
@@ -158,8 +152,8 @@ void Multiplier::prefill_chunk(const Output& output, int64_t top, int64_t chunk,
   alignas(64) uint8_t expanded[kMaxExpandedBytes];
   product_.expand(sources, blocks, expanded, ahead);
 
-  std::optional<TileWriter> writer;
-  if (chunk + 1 == chunks_) writer.emplace(*this, output, top, tile_rows());
+  const bool is_last = chunk + 1 == chunks_;
+  const TileWriter writer(*this, output, top, is_last ? tile_rows() : 0);
   const int calls = ceil_div(span.count, product_.tile_tokens);
   const int fewest = span.count / calls, longer_calls = span.count % calls;
   const int intervals = calls * (blocks * product_.block / kFetchInterval);
@@ -169,7 +163,7 @@ void Multiplier::prefill_chunk(const Output& output, int64_t top, int64_t chunk,
     ahead.lines = ahead.address < end ? pace : 0;
     product_.prefill[taken - 1](expanded, blocks, chunk_of(tokens, chunk, span.first + token),
                                 sums + token * tile_rows(), ahead);
-    if (writer) writer->write(sums, token, taken);
+    if (is_last) writer.write(sums, tile_rows(), token, taken);
     token += taken;
   }
 }
@@ -185,7 +179,8 @@ void Multiplier::prefill_band(const Output& output, int64_t top, int panels, Tok
       reinterpret_cast<uintptr_t>(output.layer.weight.packed) + top / kPanelRows * panel_bytes_;
   const int64_t tile_bytes = product_.tile_panels * panel_bytes_;
   for (int t = 0; t < tiles && chunks_ == 0; ++t) {
-    TileWriter(*this, output, top + t * tile_rows(), tile_rows()).write(sums, 0, span.count);
+    TileWriter(*this, output, top + t * tile_rows(), tile_rows())
+        .write(sums, tile_rows(), 0, span.count);
   }
   for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
     for (int t = 0; t < tiles; ++t) {
@@ -201,7 +196,7 @@ void Multiplier::prefill_band(const Output& output, int64_t top, int panels, Tok
 void Multiplier::project(const Layer& layer, int64_t row, int64_t rows, Tokens tokens, Span span,
                          Rows y) const {
   const Output output{layer, row, row + rows, y};
-  const int height = span.decode ? kDecodeRows : band_rows(span.count);
+  const int height = span.decode ? decode_rows_ : band_rows(span.count);
   for (int64_t top = row - row % kPanelRows; top < output.end_row; top += height) {
     const int panels = panel_count(std::min<int64_t>(height, output.end_row - top));
     if (span.decode) {

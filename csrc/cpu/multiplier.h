@@ -50,8 +50,8 @@ struct Tokens {
 // The most tokens that share one expansion of a tile. Their sums stay in the L2 cache.
 inline constexpr int kMaxSpanTokens = 256;
 
-// Decode takes this many rows side by side, a panel for each of its streams.
-inline constexpr int kDecodeRows = kStreams * kPanelRows;
+// Decode takes enough rows at once to make each of its streams this long, up to kMaxDecodeRows.
+inline constexpr int64_t kStreamBytes = 64 << 10;
 
 // Prefill takes this many rows through a chunk together, when the tokens outgrow kTokenCacheBytes.
 inline constexpr int kBandRows = 128;
@@ -76,7 +76,9 @@ class Multiplier {
   // Where best to cut ranges of rows for a span, when each thread has about `share` rows to do.
   int row_grain(int64_t tokens, int64_t share) const {
     if (!decodes(tokens)) return share >= 8 * kBandRows ? band_rows(tokens) : tile_rows();
-    return share >= 2 * kDecodeRows ? kDecodeRows : kPanelRows;
+    constexpr int kOneEach = kStreams * kPanelRows, kTasks = 4;
+    if (share < 2 * kOneEach) return kPanelRows;
+    return std::clamp<int64_t>(share / kTasks / kOneEach * kOneEach, kOneEach, decode_rows_);
   }
   // Whether `other`, which has as many columns, can read the tokens that this one prepares.
   bool prepares_for(const Multiplier& other) const {
@@ -107,7 +109,6 @@ class Multiplier {
     return tokens.data + (chunk * tokens.count + index) * product_.token_bytes;
   }
   void prepare(const void* x, Tokens tokens, int64_t index) const;
-  Streams streams_after(const uint8_t* first, int panels, int64_t chunk, int panel) const;
   void decode_panels(const Output& output, int64_t top, int panels, Tokens tokens, Span span) const;
   void prefill_chunk(const Output& output, int64_t top, int64_t chunk, uintptr_t next,
                      Tokens tokens, Span span, float* sums) const;
@@ -122,6 +123,7 @@ class Multiplier {
   int chunk_bytes_;   // of one panel
   int chunk_blocks_;  // in every chunk but the last
   int last_blocks_;
+  int decode_rows_;
 };
 
 }  // namespace tq::cpu

@@ -22,6 +22,24 @@ namespace tq::TQ_ISA {
 using cpu::Fields;
 using cpu::kPanelRows;
 
+// In each byte: bits [from, from + width) moved to [to, to + width), and the others cleared.
+TQ_INLINE U32 byte_field(U32 v, int from, int width, int to = 0) {
+  const uint32_t mask = in_each_byte((1u << width) - 1);
+  if (!__builtin_constant_p(from)) return (v >> from & mask) << to;
+  if (kShiftsBytes && from + width == 8 && to == 0) return U32(U8(v) >> from);
+  return (from >= to ? v >> (from - to) : v << (to - from)) & (mask << to);
+}
+
+// Some bits of each byte of the word at `offset`.
+struct Piece {
+  unsigned offset, first_bit, width;
+};
+
+// A step of GGML's 32 nibbles in 16 bytes: the low nibbles come first, then the high ones.
+TQ_INLINE Piece nibble_piece(int offset, unsigned step) {
+  return {offset + 4 * (step % 4), step / 4 * 4, 4};
+}
+
 // One block of kLanes rows of a panel. Offsets are those of the canonical block.
 struct Block {
   const uint8_t* data;
@@ -43,9 +61,11 @@ struct Block {
     store(const_cast<uint8_t*>(field(offset + 4 * index, 4)), value);
   }
 
-  // A step of GGML's 32 nibbles in 16 bytes: the low nibbles come first, then the high ones.
+  TQ_INLINE U32 bits(Piece piece) const {
+    return byte_field(word(piece.offset), piece.first_bit, piece.width);
+  }
   TQ_INLINE U32 nibbles(int offset, unsigned step) const {
-    return byte_field(word(offset, step % 4), step / 4 * 4, 4);
+    return bits(nibble_piece(offset, step));
   }
 };
 

@@ -35,7 +35,7 @@ struct GroupValues {
   }
 
   TQ_INLINE void get(unsigned step, F32 (&values)[4]) const {
-    const U32 codes = subtract_bytes(F::codes(block, first_step | step), S.offset);
+    const U32 codes = subtract_bytes(F::codes(block, first_step + step), S.offset);
     TQ_UNROLL for (int i = 0; i < 4; ++i) {
       const F32 code = convert<F32>(signed_byte(codes, i));
       values[i] = S.has_minimum ? fma(code, scale, minimum) : code * scale;
@@ -81,20 +81,36 @@ struct FloatWords {
   }
 };
 
+// Calls visit(g) for each group. It unrolls 32 weights, which makes a step's place in them
+// constant.
+template <Scheme S, class Visit>
+TQ_INLINE void for_each_group(Visit visit) {
+  constexpr unsigned kTogether = 32 / S.group;
+  TQ_NO_UNROLL for (unsigned set = 0; set < S.block / 32; ++set) {
+    TQ_UNROLL for (unsigned i = 0; i < kTogether; ++i) visit(set * kTogether + i);
+  }
+}
+
 template <class Words, class F, int kTokens>
-void decode_floats(const uint8_t* panel, int blocks, const uint8_t* prepared, float* sums,
-                   cpu::Streams ahead) {
+void decode_floats(const cpu::Streams& streams, int blocks, const uint8_t* prepared, float* sums) {
   using Values = typename Words::template Values<F>;
   constexpr Scheme S = F::kScheme;
   constexpr int kStepWords = 4 / Words::kWeights;
   constexpr int kChains = kTokens == 1 || kStepWords < 4 ? 4 : 2;  // sums a token, to hide latency
-  TQ_NO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+  // Sums stay in registers through a panel's chunk, while prefetches of the next chunk take turns.
+  constexpr int kTurnBytes = kPackedBytes<F> / (kPanelVectors * S.groups);
+  int64_t ahead = streams.position + blocks * kPackedBytes<F>;
+  int turn = 0;
+  TQ_NO_UNROLL for (int vector = 0; vector < streams.count * kPanelVectors; ++vector) {
+    const int p = vector / kPanelVectors, v = vector % kPanelVectors;
+    const uint8_t* panel = streams.first + p * streams.stride + streams.position;
     const auto* x = reinterpret_cast<const float*>(prepared);
     F32 chains[kTokens][kChains] = {};
     for (int b = 0; b < blocks; ++b) {
       const uint8_t* block = panel + b * kPackedBytes<F>;
-      TQ_NO_UNROLL for (int g = 0; g < S.groups; ++g) {
-        prefetch_part<F, kPanelVectors * S.groups>(ahead, (v * blocks + b) * S.groups + g);
+      for_each_group<S>([&](unsigned g) TQ_INLINE_LAMBDA {
+        prefetch_bytes<kTurnBytes>(stream_address(streams, ahead) + turn * streams.stride);
+        if (++turn == streams.count) turn = 0, ahead += kTurnBytes;
         const Values group({block, v * kLanes}, g);
         TQ_UNROLL for (int step = 0; step < S.group_steps; ++step, x += kStepWords) {
           F32 values[kStepWords];
@@ -106,12 +122,12 @@ void decode_floats(const uint8_t* panel, int blocks, const uint8_t* prepared, fl
             }
           }
         }
-      }
+      });
     }
     TQ_UNROLL for (int t = 0; t < kTokens; ++t) {
       F32 total = chains[t][0];
       TQ_UNROLL for (int c = 1; c < kChains; ++c) total += chains[t][c];
-      float* out = sums + t * kTileRows + v * kLanes;
+      float* out = sums + t * cpu::kDecodeSumsStride + p * streams.rows + v * kLanes;
       store(out, load<F32>(out) + total * Values::kCorrection);
     }
   }
@@ -127,7 +143,7 @@ void expand_floats(const uint8_t* const* panels, int blocks, void* __restrict ex
   TQ_NO_UNROLL for (int v = 0; v < kTileVectors; ++v) {
     F32* out = static_cast<F32*>(expanded) + v;
     for (int b = 0; b < blocks; ++b) {
-      TQ_NO_UNROLL for (int g = 0; g < S.groups; ++g) {
+      for_each_group<S>([&](unsigned g) TQ_INLINE_LAMBDA {
         if (g * S.group % cpu::kFetchInterval == 0) fetcher.advance();
         const Values group(tile_block<F>(panels, b, v), g);
         TQ_UNROLL for (int step = 0; step < S.group_steps; ++step) {
@@ -137,7 +153,7 @@ void expand_floats(const uint8_t* const* panels, int blocks, void* __restrict ex
             store(out, Values::kCorrection == 1 ? values[i] : values[i] * Values::kCorrection);
           }
         }
-      }
+      });
     }
   }
 }

@@ -3,7 +3,8 @@
 //   one group a block:  weight = scale * (code - offset) + minimum
 //   several:            weight = scale * group_scale * (code - offset) - minimum * group_minimum
 //
-// `scale` and `minimum` are floats of the block; group scales and minimums are small integers.
+// `scale` and `minimum` are floats of the block; group scales and minimums are small integers, and
+// not negative where there are minimums.
 #pragma once
 
 namespace tq::TQ_ISA {

@@ -19,28 +19,6 @@ constexpr void for_each_count(Visit visit) {
   }
 }
 
-// Calls visit(token, vector) over a tile, unrolled so that the tile can live in registers.
-template <class V, int kTokens, int kVectors, class Visit>
-TQ_INLINE void for_each_sum(const V (&)[kTokens][kVectors], Visit visit) {
-  TQ_UNROLL for (int t = 0; t < kTokens; ++t) {
-    TQ_UNROLL for (int v = 0; v < kVectors; ++v) visit(t, v);
-  }
-}
-
-template <class Tile>
-TQ_INLINE void load_sums(const float* sums, Tile& tile) {
-  for_each_sum(tile, [&](int t, int v) TQ_INLINE_LAMBDA {
-    tile[t][v] = load<F32>(sums + t * kTileRows + v * kLanes);
-  });
-}
-
-template <class Tile>
-TQ_INLINE void store_sums(float* sums, const Tile& tile) {
-  for_each_sum(tile, [&](int t, int v) TQ_INLINE_LAMBDA {
-    store(sums + t * kTileRows + v * kLanes, tile[t][v]);
-  });
-}
-
 // The bytes of one block of a panel.
 template <class F>
 inline constexpr int kPackedBytes = cpu::block_bytes(format_of(F::kId)) * kPanelRows;
@@ -51,12 +29,15 @@ TQ_INLINE Block tile_block(const uint8_t* const* panels, int index, int v) {
   return {panels[v / kPanelVectors] + index * kPackedBytes<F>, v % kPanelVectors * kLanes};
 }
 
-// A decode kernel calls this kParts times a block, counting `part` up from zero over all blocks.
-template <class F, int kParts>
-TQ_INLINE void prefetch_part(cpu::Streams ahead, unsigned part) {
-  constexpr int kBytes = kPackedBytes<F> / kParts;
-  const uintptr_t start =
-      ahead.address + part % cpu::kStreams * ahead.stride + part / cpu::kStreams * kBytes;
+// The address `offset` bytes into the first stream. Past its end, a stream goes on in the one that
+// will take its place.
+TQ_INLINE uintptr_t stream_address(const cpu::Streams& streams, int64_t offset) {
+  const int64_t skipped = offset < streams.stride ? 0 : streams.count - 1;
+  return reinterpret_cast<uintptr_t>(streams.first) + offset + skipped * streams.stride;
+}
+
+template <int kBytes>
+TQ_INLINE void prefetch_bytes(uintptr_t start) {
   TQ_UNROLL for (int i = 0; i < kBytes; i += 64) prefetch(start + i);
 }
 

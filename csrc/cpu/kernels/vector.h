@@ -63,13 +63,6 @@ TQ_INLINE V min(V a, V b) {
 
 constexpr uint32_t in_each_byte(uint32_t byte) { return byte * 0x01010101u; }
 
-// In each byte: bits [from, from + width) moved to [to, to + width), and the others cleared.
-TQ_INLINE U32 byte_field(U32 v, int from, int width, int to = 0) {
-  const uint32_t mask = in_each_byte((1u << width) - 1);
-  if (!__builtin_constant_p(from)) return (v >> from & mask) << to;
-  return (from >= to ? v >> (from - to) : v << (to - from)) & (mask << to);
-}
-
 TQ_INLINE U32 subtract_bytes(U32 v, uint8_t amount) { return U32(U8(v) - amount); }
 
 // Byte `index` of each lane, sign-extended.
@@ -89,6 +82,18 @@ TQ_INLINE Vector<int32_t, 4> fold_to_four(I32 v, Combine combine) {
   }
   return split.parts[0];
 }
+
+// Calls visit(token, vector) over a tile, unrolled so that the tile can live in registers.
+template <class V, int kTokens, int kVectors, class Visit>
+TQ_INLINE void for_each_sum(const V (&)[kTokens][kVectors], Visit visit) {
+  TQ_UNROLL for (int t = 0; t < kTokens; ++t) {
+    TQ_UNROLL for (int v = 0; v < kVectors; ++v) visit(t, v);
+  }
+}
+
+// Makes the compiler load again what it needs after this point. Left alone, it keeps earlier loads
+// in registers that it does not have, and spills them.
+TQ_INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 // Starts to bring a cache line in. The address need not be valid. The empty asm keeps the compiler
 // from hoisting a block's prefetches into one burst, which would stall on the miss queue.

@@ -2,12 +2,23 @@
 // sums, then stays in registers, and stored bytes go from memory to the multiplier.
 #include "cpu/kernels/attention/format_kernels.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "cpu/kernels/attention/formats.h"
 
 namespace tq::TQ_ISA::attention {
 namespace {
 
 constexpr int kCacheLine = 64;
+
+// The vectors of a block that are taken at once; unpacking the others is dead code. With 16-byte
+// vectors, as many as kRows rows can keep in half of the registers. With wider ones, a second pass
+// costs more than it saves.
+template <int kRows>
+constexpr int kPart = kLanes > 4 ? kBlockVectors
+                                 : std::min<int>(kBlockVectors,
+                                                 std::bit_floor<unsigned>(kRegisters / 2 / kRows));
 
 template <class Format, int kBytes>
 struct Loops {
@@ -43,52 +54,56 @@ struct Loops {
     int row_bytes_, offset_ = 0;
   };
 
+  // Calls visit(block, first vector) over a row, in parts of kPart<kRows> vectors.
+  template <int kRows, class Visit>
+  static TQ_INLINE void for_each_part(int blocks, Visit visit) {
+    for (int block = 0; block < blocks; ++block) {
+      TQ_UNROLL for (int first = 0; first < kBlockVectors; first += kPart<kRows>)
+          visit(block, first);
+    }
+  }
+
   template <int kRows>
   static void score(StoredTile keys, const float* queries, int64_t stride, Products* products) {
     Fetcher fetcher(keys);
-    for (int block = 0; block < keys.blocks; ++block, queries += kKvBlock) {
-      Floats32 query[kRows];
-      TQ_UNROLL for (int r = 0; r < kRows; ++r) {
-        TQ_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-          query[r][v] = load<F32>(queries + r * stride + v * kLanes);
-        }
-      }
+    for_each_part<kRows>(keys.blocks, [&](int block, int first) TQ_INLINE_LAMBDA {
+      F32 query[kRows][kPart<kRows>];
+      for_each_sum(query, [&](int r, int v) TQ_INLINE_LAMBDA {
+        query[r][v] = load<F32>(queries + r * stride + block * kKvBlock + (first + v) * kLanes);
+      });
       for (int i = 0; i < keys.count; ++i) {
         Floats32 key;
-        fetcher.advance();
+        if (first == 0) fetcher.advance();
         Format::unpack(keys.rows[i] + block * kBytes, key);
         TQ_UNROLL for (int r = 0; r < kRows; ++r) {
           F32 sum = products[r][i];
-          TQ_UNROLL for (int v = 0; v < kBlockVectors; ++v) sum = fma(query[r][v], key[v], sum);
+          TQ_UNROLL for (int v = 0; v < kPart<kRows>; ++v) sum =
+              fma(query[r][v], key[first + v], sum);
           products[r][i] = sum;
         }
       }
-    }
+    });
   }
 
   template <int kRows>
   static void weigh(StoredTile values, const Weights* weights, const float* decays, float* sums,
                     int64_t stride) {
     Fetcher fetcher(values);
-    for (int block = 0; block < values.blocks; ++block, sums += kKvBlock) {
-      Floats32 added[kRows] = {};
+    for_each_part<kRows>(values.blocks, [&](int block, int first) TQ_INLINE_LAMBDA {
+      F32 added[kRows][kPart<kRows>] = {};
       for (int i = 0; i < values.count; ++i) {
         Floats32 value;
-        fetcher.advance();
+        if (first == 0) fetcher.advance();
         Format::unpack(values.rows[i] + block * kBytes, value);
-        TQ_UNROLL for (int r = 0; r < kRows; ++r) {
-          TQ_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-            added[r][v] = fma(splat(weights[r][i]), value[v], added[r][v]);
-          }
-        }
+        for_each_sum(added, [&](int r, int v) TQ_INLINE_LAMBDA {
+          added[r][v] = fma(splat(weights[r][i]), value[first + v], added[r][v]);
+        });
       }
-      TQ_UNROLL for (int r = 0; r < kRows; ++r) {
-        TQ_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-          float* sum = sums + r * stride + v * kLanes;
-          store(sum, fma(load<F32>(sum), splat(decays[r]), added[r][v]));
-        }
-      }
-    }
+      for_each_sum(added, [&](int r, int v) TQ_INLINE_LAMBDA {
+        float* sum = sums + r * stride + block * kKvBlock + (first + v) * kLanes;
+        store(sum, fma(load<F32>(sum), splat(decays[r]), added[r][v]));
+      });
+    });
   }
 
   static constexpr FormatKernels kKernels{

@@ -46,7 +46,7 @@ struct q8_0 {
   static TQ_INLINE void unpack(const uint8_t* block, Floats32& out) {
     const F32 scale = half_at(block);
     TQ_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
-      out[i] = convert<F32>(load_signed(block + 2 + i * kLanes)) * scale;
+      out[i] = convert<F32>(widen_signed(block + 2, i)) * scale;
     }
   }
 };

@@ -42,7 +42,7 @@ inline float merge(const cpu::attention::Merge& job) {
 inline void encode_floats(DType dtype, float* x, int count, float limit, uint8_t* out) {
   for_each_vector(count, [=](int64_t i, int lanes) TQ_INLINE_LAMBDA {
     const F32 v = load_floats(x + i, lanes), size = magnitude(v);
-    store_floats(x + i, (size > limit) & (size < kInfinity) ? __builtin_nanf("") : v, lanes);
+    store_floats(x + i, ((size > limit) & (size < kInfinity)) ? __builtin_nanf("") : v, lanes);
   });
   write_floats(x, count, dtype, out);
 }

@@ -1,14 +1,9 @@
 // FPx: 32 codes of b bits, in b words. There is no scale in the block: each row has one.
 //
-// Canonically the words are a bit stream. Packed, word i has the codes of step i in the low b bits
-// of its bytes, so most steps cost only a load. The top bits of the words, taken in order, form a
-// stream in each byte position that holds the other steps. For 6 bits, in each byte position:
-//
-//   word   0        1        2        3        4        5
-//          66000000 66111111 66222222 77333333 77444444 77555555    (digits name the step)
+// Canonically the words are a bit stream. Packed, they are those of dense_codes.h.
 #pragma once
 
-#include "cpu/kernels/block.h"
+#include "cpu/kernels/dense_codes.h"
 #include "cpu/kernels/minifloat.h"
 
 namespace tq::TQ_ISA {
@@ -29,26 +24,8 @@ struct Fpx {
       kMaxUnits <= 16 ? Scheme{.magnitude = 16, .offset = 16} : kSignedBytes;
   static constexpr Fields kFields[] = {{4, kBits}};
 
-  // Calls move(word, bit in its bytes, bit in the code, width) for each piece of a later step.
-  template <class Move>
-  static TQ_INLINE void for_each_piece(int step, Move move) {
-    const int begin = (step - kBits) * kBits, end = begin + kBits;
-    TQ_UNROLL for (int word = 0; word < kBits; ++word) {
-      const int base = word * kSpareBits;
-      const int from = max(begin, base), to = min(end, base + kSpareBits);
-      if (from < to) move(word, kBits + from - base, from - begin, to - from);
-    }
-  }
-
   // A step's codes, in the low bits of a byte each. The bits above them are not cleared.
-  static TQ_INLINE U32 elements(Block b, int step) {
-    if (step < kBits) return b.word(0, step);
-    U32 codes{};
-    for_each_piece(step, [&](int word, int from, int to, int width) TQ_INLINE_LAMBDA {
-      codes |= byte_field(b.word(0, word), from, width, to);
-    });
-    return codes;
-  }
+  static TQ_INLINE U32 elements(Block b, int step) { return DenseCodes<kBits>{b, 0}.raw(step); }
 
   static TQ_INLINE F32 scale(Block) { return splat(Element::kUnit); }
 
@@ -78,18 +55,15 @@ struct Fpx {
   }
 
   static void to_packed(Block b) {
-    U32 words[kBits] = {};
+    U32 steps[8] = {};
     TQ_UNROLL for (int step = 0; step < 8; ++step) {
       const int bit = 4 * step * kBits, word = bit / 32, shift = bit % 32;
-      U32 stream = b.word(0, word) >> shift, codes{};
+      U32 stream = b.word(0, word) >> shift;
       if (shift + 4 * kBits > 32) stream |= b.word(0, word + 1) << (32 - shift);
-      TQ_UNROLL for (int i = 0; i < 4; ++i) codes |= (stream >> i * kBits & kCodeMask) << 8 * i;
-      if (step < kBits) words[step] |= codes;
-      for_each_piece(step, [&](int word, int to, int from, int width) TQ_INLINE_LAMBDA {
-        words[word] |= byte_field(codes, from, width, to);
-      });
+      TQ_UNROLL for (int i = 0; i < 4; ++i) steps[step] |= (stream >> i * kBits & kCodeMask)
+                                                           << 8 * i;
     }
-    for (int i = 0; i < kBits; ++i) b.set_word(0, i, words[i]);
+    DenseCodes<kBits>{b, 0}.write(steps);
   }
 
   static void to_canonical(Block b) {

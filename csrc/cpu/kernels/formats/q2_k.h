@@ -6,10 +6,10 @@
 
 namespace tq::TQ_ISA {
 
-// A step of 256 2-bit fields at `offset`, moved to bit `to`. Each 32 bytes hold 128 weights: the
-// first 32 in their lowest two bits, and so on up.
-TQ_INLINE U32 two_bit_fields(Block b, int offset, unsigned step, int to = 0) {
-  return byte_field(b.word(offset, step / 32 * 8 + step % 8), step / 8 % 4 * 2, 2, to);
+// A step of 256 2-bit fields at `offset`. Each 32 bytes hold 128 weights: the first 32 in their
+// lowest two bits, and so on up.
+TQ_INLINE Piece two_bit_piece(int offset, unsigned step) {
+  return {offset + 4 * (step / 32 * 8 + step % 8), step / 8 % 4 * 2, 2};
 }
 
 struct q2_k {
@@ -23,7 +23,7 @@ struct q2_k {
   static TQ_INLINE U32 group_minimums(Block b, int quad) {
     return byte_field(b.word(0, quad), 4, 4);
   }
-  static TQ_INLINE U32 codes(Block b, unsigned step) { return two_bit_fields(b, 16, step); }
+  static TQ_INLINE U32 codes(Block b, unsigned step) { return b.bits(two_bit_piece(16, step)); }
 };
 
 }  // namespace tq::TQ_ISA

@@ -21,8 +21,8 @@ struct SixBitScales {
 };
 
 // A step of 256 nibbles at `offset`. Each 32 bytes hold 64 weights, the low nibbles first.
-TQ_INLINE U32 wide_nibbles(Block b, int offset, unsigned step) {
-  return byte_field(b.word(offset, step / 16 * 8 + step % 8), step / 8 % 2 * 4, 4);
+TQ_INLINE Piece wide_nibble_piece(int offset, unsigned step) {
+  return {offset + 4 * (step / 16 * 8 + step % 8), step / 8 % 2 * 4, 4};
 }
 
 struct q4_k : SixBitScales {
@@ -30,7 +30,7 @@ struct q4_k : SixBitScales {
   static constexpr Scheme kScheme{.block = 256, .magnitude = 15, .has_minimum = true};
   static constexpr Fields kFields[] = {{2, 2}, {4, 35}};
 
-  static TQ_INLINE U32 codes(Block b, unsigned step) { return wide_nibbles(b, 16, step); }
+  static TQ_INLINE U32 codes(Block b, unsigned step) { return b.bits(wide_nibble_piece(16, step)); }
 };
 
 }  // namespace tq::TQ_ISA

@@ -1,20 +1,21 @@
 // q5_0: | scale: FP16 | 32 fifth bits | 32 nibbles |
 #pragma once
 
-#include "cpu/kernels/block.h"
+#include "cpu/kernels/dense_codes.h"
 
 namespace tq::TQ_ISA {
 
-// The codes of a block whose fifth bits are at kAt, with the nibbles after them. Canonically,
-// weight k has bit k. Packed, it has bit k / 4 of byte k % 4, so that a step is one shift away.
+// The codes of a block whose fifth bits are at kAt, with the nibbles after them. Weight k has bit
+// k, which a transposition moves to bit k / 4 of byte k % 4, so that a step is one piece.
 template <int kAt>
-struct FiveBitCodes {
-  static TQ_INLINE U32 codes(Block b, unsigned step) {
-    return b.nibbles(kAt + 4, step) | byte_field(b.word(kAt), step, 1, 4);
-  }
+struct FiveBitCodes : SplitCodes<FiveBitCodes<kAt>, 5, kAt, 32> {
+  using Split = typename FiveBitCodes::SplitCodes;
 
-  static void to_packed(Block b) { transpose<8, 4>(b); }
-  static void to_canonical(Block b) { transpose<4, 8>(b); }
+  static TQ_INLINE Piece low_piece(unsigned step) { return nibble_piece(kAt + 4, step); }
+  static TQ_INLINE Piece high_piece(unsigned step) { return {kAt, step, 1}; }
+
+  static void to_packed(Block b) { transpose<8, 4>(b), Split::to_packed(b); }
+  static void to_canonical(Block b) { Split::to_canonical(b), transpose<4, 8>(b); }
 
   template <int kRows, int kColumns>
   static TQ_INLINE void transpose(Block b) {

@@ -11,12 +11,14 @@
 
 namespace tq::avx2 {
 
-// 16 registers: two weight vectors by four tokens of integer sums, or by six of float sums.
+inline constexpr int kRegisters = 16;
+inline constexpr bool kShiftsBytes = false;
+
+// Two weight vectors by four tokens of integer sums, or by six of float sums.
 inline constexpr int kTileVectors = 2;
 inline constexpr int kInt8TileTokens = 4;
 inline constexpr int kFloatTileTokens = 6;
 inline constexpr int kDecodeTokens = 4;
-inline constexpr int kGroupedDecodeTokens = 2;
 
 TQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 TQ_INLINE I32 round_to_int(F32 v) { return I32(_mm256_cvtps_epi32(v)); }
@@ -48,8 +50,14 @@ TQ_INLINE I32 pinned(I32 v) {
   return v;
 }
 
+TQ_INLINE U32 as_pairs(U32 v) { return v; }
+
 TQ_INLINE I32 add_pair_products(I32 sum, U32 a, U32 b) {
   return pinned(sum + I32(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+}
+
+TQ_INLINE I32 add_pair_products(I32 sum, U32 a, const int16_t* pairs, int index) {
+  return add_pair_products(sum, a, splat_word(pairs + 2 * index));
 }
 
 // See Dot in portable.h. vpmaddubsw leaves two int16 in a lane, and a run adds those up as they
@@ -70,20 +78,24 @@ struct Dot {
     return uint16_t(-kOffset * low_pairs) | uint32_t(-kOffset * high_pairs) << 16;
   }
   static TQ_INLINE U32 operand(U32 codes) { return codes; }
-  static TQ_INLINE I32 first(U32 operand, U32 x) {
-    const __m256i codes = __m256i(operand), four = __m256i(x);
+  static TQ_INLINE I32 first(U32 operand, const int8_t* group, int step) {
+    const __m256i codes = __m256i(operand), four = __m256i(splat_word(group + 4 * step));
     if (!S.is_signed) return I32(_mm256_maddubs_epi16(codes, four));
     return I32(_mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(four, codes)));
   }
-  static TQ_INLINE I32 add(I32 run, U32 operand, U32 x) {
-    return pinned(I32(U16(run) + U16(first(operand, x))));
+  static TQ_INLINE I32 add(I32 run, U32 operand, const int8_t* group, int step) {
+    return pinned(I32(U16(run) + U16(first(operand, group, step))));
   }
   static TQ_INLINE I32 add_total(I32 sum, I32 run) {
     return add_pair_products(sum, U32(run), U32{} + 0x00010001u);
   }
   static TQ_INLINE I32 multiplier(U32 scales, int index) {
-    const U32 to_high_bytes = U32{0, 4, 8, 12, 0, 4, 8, 12} * 0x01000100u + index * 0x01000100u;
-    return I32(I16(_mm256_shuffle_epi8(__m256i(scales), __m256i(to_high_bytes))) >> 8);
+    const U32 byte = U32{0, 4, 8, 12, 0, 4, 8, 12} + index;
+    const auto spread = [&](U32 order) TQ_INLINE_LAMBDA {
+      return I16(_mm256_shuffle_epi8(__m256i(scales), __m256i(order)));
+    };
+    if (S.has_minimum) return I32(spread(byte * 0x00010001u | 0x80008000u));  // not negative
+    return I32(spread(byte * 0x01000100u) >> 8);
   }
   static TQ_INLINE I32 add_scaled(I32 sum, I32 run, I32 multiplier) {
     return add_pair_products(sum, U32(run), U32(multiplier));
@@ -112,5 +124,6 @@ struct Decoder {
 };
 
 struct BFloatPairs {};
+struct Int8Matrices {};
 
 }  // namespace tq::avx2

@@ -8,12 +8,14 @@
 
 namespace tq::avx512 {
 
-// 32 registers: two weight vectors by six tokens, each with an integer and a float sum.
+inline constexpr int kRegisters = 32;
+inline constexpr bool kShiftsBytes = false;
+
+// Two weight vectors by six tokens, each with an integer and a float sum.
 inline constexpr int kTileVectors = 2;
 inline constexpr int kInt8TileTokens = 6;
 inline constexpr int kFloatTileTokens = 12;
 inline constexpr int kDecodeTokens = 4;
-inline constexpr int kGroupedDecodeTokens = 4;
 
 inline constexpr __mmask16 kAll = 0xffff;  // GCC 12 warns about the unmasked intrinsics
 
@@ -41,10 +43,16 @@ TQ_INLINE U32 look_up(const int8_t (&table)[16], U32 indices) {
   asm(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #endif
 
+TQ_INLINE U32 as_pairs(U32 v) { return v; }
+
 // sum + the products of the two pairs of int16 in each lane.
 TQ_INLINE I32 add_pair_products(I32 sum, U32 a, U32 b) {
   TQ_ACCUMULATE(vpdpwssd, sum, a, b);
   return sum;
+}
+
+TQ_INLINE I32 add_pair_products(I32 sum, U32 a, const int16_t* pairs, int index) {
+  return add_pair_products(sum, a, splat_word(pairs + 2 * index));
 }
 
 // See Dot in portable.h. vpdpbusd wants unsigned codes, so signed ones are moved up by 128.
@@ -58,11 +66,14 @@ struct Dot {
     return -kOffset * (low_pairs + high_pairs);
   }
   static TQ_INLINE U32 operand(U32 codes) { return S.is_signed ? codes ^ 0x80808080u : codes; }
-  static TQ_INLINE I32 add(I32 run, U32 operand, U32 x) {
+  static TQ_INLINE I32 add(I32 run, U32 operand, const int8_t* group, int step) {
+    const U32 x = splat_word(group + 4 * step);
     TQ_ACCUMULATE(vpdpbusd, run, operand, x);
     return run;
   }
-  static TQ_INLINE I32 first(U32 operand, U32 x) { return add(I32{}, operand, x); }
+  static TQ_INLINE I32 first(U32 operand, const int8_t* group, int step) {
+    return add(I32{}, operand, group, step);
+  }
   static TQ_INLINE I32 add_total(I32 sum, I32 run) { return sum + run; }
   static TQ_INLINE I32 multiplier(U32 scales, int index) {
     return kFitsInt16 ? signed_byte(scales, index) & 0xffff : signed_byte(scales, index);
@@ -120,5 +131,7 @@ struct BFloatPairs {
     return low_shorts(U32(_mm512_maskz_permute_ps(kAll, v, 0xd8)) >> 16);
   }
 };
+
+struct Int8Matrices {};
 
 }  // namespace tq::avx512

@@ -7,14 +7,16 @@
 
 namespace tq::portable {
 
+inline constexpr int kRegisters = 16;
+inline constexpr bool kShiftsBytes = false;  // whether one instruction shifts each byte
+
 // The register tile: weight vectors (whole panels of them) by tokens.
 inline constexpr int kTileVectors = 4;
 inline constexpr int kInt8TileTokens = 2;
 inline constexpr int kFloatTileTokens = 2;
-// Up to this many tokens get kernels that read packed bytes directly; the second is for int8 with
-// group scales, which needs more registers. There are none here, to keep the build short.
+// Up to this many tokens get kernels that read packed bytes directly. There are none here, to keep
+// the build short.
 inline constexpr int kDecodeTokens = 0;
-inline constexpr int kGroupedDecodeTokens = 0;
 
 // a * b + c, fused or not.
 TQ_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
@@ -52,9 +54,12 @@ inline U32 look_up(const int8_t (&table)[16], U32 indices) {
   return U32(entries);
 }
 
-// sum + the products of the two pairs of int16 in each lane.
-TQ_INLINE I32 add_pair_products(I32 sum, U32 a, U32 b) {
-  return sum + (I32(a << 16) >> 16) * (I32(b << 16) >> 16) + (I32(a) >> 16) * (I32(b) >> 16);
+// A pair of int16 in each lane, as `a` of the next function.
+TQ_INLINE U32 as_pairs(U32 v) { return v; }
+
+// sum + the products of each pair in `a` with pair `index` of `pairs`, which come in fours.
+TQ_INLINE I32 add_pair_products(I32 sum, U32 a, const int16_t* pairs, int index) {
+  return sum + (I32(a << 16) >> 16) * pairs[2 * index] + (I32(a) >> 16) * pairs[2 * index + 1];
 }
 
 // Exact sums of (code - offset) * x. A run is a partial sum over kRunSteps steps of one group, held
@@ -72,13 +77,16 @@ struct Dot {
   }
   // A step's codes, as `first` and `add` take them.
   static TQ_INLINE U32 operand(U32 codes) { return codes; }
-  // A run of one step, and a run with one step more. `x` has the same four int8 in every lane.
-  static TQ_INLINE I32 first(U32 operand, U32 x) {
+  // A run of one step, and a run with one step more. `group` is the activations of a group.
+  static TQ_INLINE I32 first(U32 operand, const int8_t* group, int step) {
+    const U32 x = splat_word(group + 4 * step);
     const auto even = [](U32 v) { return I16(U16(v) << 8) >> 8; };
     const U32 pairs = U32(even(operand) * even(x) + (I16(operand) >> 8) * (I16(x) >> 8));
     return (I32(pairs << 16) >> 16) + (I32(pairs) >> 16);
   }
-  static TQ_INLINE I32 add(I32 run, U32 operand, U32 x) { return run + first(operand, x); }
+  static TQ_INLINE I32 add(I32 run, U32 operand, const int8_t* group, int step) {
+    return run + first(operand, group, step);
+  }
   // sum + a run's value.
   static TQ_INLINE I32 add_total(I32 sum, I32 run) { return sum + run; }
   // Signed byte `index` of `scales`, as `add_scaled` takes it to give sum + run's value * scale.
@@ -104,5 +112,8 @@ struct Decoder {
 
 // Empty unless there is a BF16 dot product; see avx512.h.
 struct BFloatPairs {};
+
+// Empty unless there is a product of small int8 matrices; see i8mm.h.
+struct Int8Matrices {};
 
 }  // namespace tq::portable

@@ -33,7 +33,8 @@ TQ_INLINE I32 widen_codes(Codes codes, int index) {
   return I32(shuffle_bytes(codes, U32{0, 1, 2, 3, 0, 1, 2, 3} + (0x80808000u + 4 * index)));
 }
 
-TQ_INLINE I32 load_signed(const uint8_t* source) {
+TQ_INLINE I32 widen_signed(const uint8_t* source, int index) {
+  source += index * kLanes;
   return I32(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source))));
 }
 

@@ -34,7 +34,8 @@ TQ_INLINE Codes mapped(Codes codes, const int8_t (&table)[16]) {
 
 TQ_INLINE I32 widen_codes(Codes codes, int index) { return I32(codes.halves[index]); }
 
-TQ_INLINE I32 load_signed(const uint8_t* source) {
+TQ_INLINE I32 widen_signed(const uint8_t* source, int index) {
+  source += index * kLanes;
   return I32(_mm512_maskz_cvtepi8_epi32(kAll, load<__m128i>(source)));
 }
 

@@ -53,8 +53,9 @@ TQ_INLINE I32 widen_codes(Codes codes, int index) {
   return I32(zip(U16(zip(codes.halves[index / 4], U8{}, index / 2 % 2)), U16{}, index % 2));
 }
 
-// One signed byte for each lane.
-TQ_INLINE I32 load_signed(const uint8_t* source) {
+// Vector `index` of 32 signed bytes.
+TQ_INLINE I32 widen_signed(const uint8_t* source, int index) {
+  source += index * kLanes;
   const U8 bytes = U8(U32{load<uint32_t>(source)});
   const U16 pairs = U16(zip(bytes, bytes, 0));
   return I32(zip(pairs, pairs, 0)) >> 24;
