@@ -3,6 +3,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
 #endif
 
 namespace {
@@ -85,5 +87,19 @@ extern "C" int64_t multiply_add_int8(int64_t steps, int threads) {
 #endif
   });
   return steps * threads * kChains * kVectorBytes;
+}
+#elif defined(__ARM_FEATURE_DOTPROD)
+extern "C" int64_t multiply_add_int8(int64_t steps, int threads) {
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+  constexpr auto step = vmmlaq_s32;
+  constexpr int kProducts = 32;
+#else
+  constexpr auto step = vdotq_s32;
+  constexpr int kProducts = 16;
+#endif
+  run_chains<int32x4_t>(steps, threads, [](int32x4_t sum, int32x4_t v) {
+    return step(sum, int8x16_t(v), int8x16_t(v));
+  });
+  return steps * threads * kChains * kProducts;
 }
 #endif

@@ -36,7 +36,7 @@ def copies_for(nbytes: float) -> int:
 
 def _compile(isa: str) -> ctypes.CDLL:
     source = Path(__file__).with_suffix(".cpp")
-    flags = ["-O3", "-fopenmp", "-shared", "-fPIC", *cpu_isas.compiler_flags()[isa]]
+    flags = ["-O3", "-fopenmp", "-shared", "-fPIC", *cpu_isas.compiler_flags(native_build.CXX)[isa]]
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/ceilings.so"
         subprocess.run([*native_build.CXX, *flags, str(source), "-o", library], check=True)

@@ -5,6 +5,7 @@ ABI and no Python API. torch's own BuildExtension cannot compile one file severa
 different flags, nor build CUDA against a CPU wheel, so the ninja file is written here.
 """
 
+import fcntl
 import importlib.util
 import os
 import shlex
@@ -18,6 +19,7 @@ from tools import cpu_isas, cuda_toolkit
 
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
+KERNELS = CSRC / "cpu" / "kernels"
 BUILD = ROOT / "build" / "native"
 
 CXX = shlex.split(os.environ.get("CXX", "c++"))
@@ -44,6 +46,8 @@ class Library:
     name: str
     units: list[Unit]
     link_flags: list[str]
+    linker: tuple[str, ...] = (*CXX, "-shared")
+    suffix: str = ".so"
 
 
 def _torch_dir() -> Path:
@@ -65,13 +69,16 @@ def torch_link_flags() -> list[str]:
     return [f"-L{_torch_dir() / 'lib'}", "-ltorch_cpu"]
 
 
+def kernel_units(isa: str, command: list[str]) -> list[Unit]:
+    return [Unit(source, command, f".{isa}") for source in sorted(KERNELS.rglob("*.cpp"))]
+
+
 def _cpu_library() -> Library:
     """Sources under csrc/cpu/kernels are compiled once per instruction set, the rest once."""
-    per_isa = sorted((CSRC / "cpu" / "kernels").rglob("*.cpp"))
     sources = [*(CSRC / "common").rglob("*.cpp"), *(CSRC / "cpu").rglob("*.cpp")]
-    units = [Unit(source, _host_command()) for source in sorted(set(sources) - set(per_isa))]
-    for isa, flags in cpu_isas.compiler_flags().items():
-        units += [Unit(source, [*CXX, *CXX_FLAGS, *flags], f".{isa}") for source in per_isa]
+    units = [Unit(s, _host_command()) for s in sorted(sources) if KERNELS not in s.parents]
+    for isa, flags in cpu_isas.compiler_flags(CXX).items():
+        units += kernel_units(isa, [*CXX, *CXX_FLAGS, *flags])
     return Library("_C", units, torch_link_flags())
 
 
@@ -121,15 +128,16 @@ def _ninja_file(libs: list[Library]) -> str:
         "  deps = gcc",
         "  description = compile $out",
         "rule link",
-        f"  command = {words(CXX)} -shared $in $flags -o $out",
+        "  command = $linker $in $flags -o $out",
         "  description = link $out",
     ]
+    for unit in {unit.object: unit for lib in libs for unit in lib.units}.values():
+        lines += [f"build {path(unit.object)}: compile {path(unit.source)}"]
+        lines += [f"  compiler = {words(unit.command)}"]
     for lib in libs:
-        for unit in lib.units:
-            lines += [f"build {path(unit.object)}: compile {path(unit.source)}"]
-            lines += [f"  compiler = {words(unit.command)}"]
         objects = " ".join(path(unit.object) for unit in lib.units)
-        lines += [f"build {lib.name}.so: link {objects}", f"  flags = {words(lib.link_flags)}"]
+        lines += [f"build {lib.name}{lib.suffix}: link {objects}"]
+        lines += [f"  linker = {words(list(lib.linker))}", f"  flags = {words(lib.link_flags)}"]
     return "\n".join(lines) + "\n"
 
 
@@ -140,10 +148,12 @@ def run_ninja(libs: list[Library], directory: Path) -> None:
     if ninja is None:
         raise SystemExit("building torchqkern needs ninja: pip install ninja")
     directory.mkdir(parents=True, exist_ok=True)
-    (directory / "build.ninja").write_text(_ninja_file(libs))
     jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
-    if subprocess.run([ninja, "-C", str(directory), "-j", jobs], check=False).returncode:
-        raise SystemExit("compiling torchqkern failed; the compiler's messages are above")
+    with (directory / "ninja.lock").open("w") as lock:  # pytest's workers may build at once
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (directory / "build.ninja").write_text(_ninja_file(libs))
+        if subprocess.run([ninja, "-C", str(directory), "-j", jobs], check=False).returncode:
+            raise SystemExit("compiling torchqkern failed; the compiler's messages are above")
 
 
 def build(targets: dict[Path, Library]) -> None:

@@ -21,9 +21,8 @@ def info() -> dict[str, Any]:
             "isas": _native.cpu_isas(),
             "threads": torch.get_num_threads(),
             "checked_on": (
-                "AMD EPYC: portable and avx2; avx512 on Zen 5 for linear and MoE, and under "
-                "emulation only for attention and the fused layers; neon has run under qemu "
-                "only, and has not been timed"
+                "portable and avx2 on an AMD EPYC; avx512 under emulation, and an earlier form on "
+                "Zen 5; neon and i8mm under qemu only, and not timed"
             ),
         },
         "cuda": _cuda.describe(),

@@ -4,6 +4,12 @@
 #include <string>
 #include <vector>
 
+#if defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 #define TQ_DECLARE_ISA(isa)                   \
   namespace tq::isa {                         \
   extern const cpu::KernelTable kKernelTable; \
@@ -12,9 +18,25 @@
 TQ_DECLARE_ISA(portable)
 TQ_DECLARE_ISA(avx2)
 TQ_DECLARE_ISA(avx512)
+TQ_DECLARE_ISA(neon)
+TQ_DECLARE_ISA(i8mm)
 
 namespace tq::cpu {
 namespace {
+
+#if defined(__aarch64__) && defined(__APPLE__)
+bool has_feature(const char* name) {
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+}
+bool has_dot_product() { return has_feature("hw.optional.arm.FEAT_DotProd"); }
+bool has_int8_matrices() { return has_feature("hw.optional.arm.FEAT_I8MM"); }
+#elif defined(__aarch64__)
+// Linux's HWCAP_ASIMDDP and HWCAP2_I8MM, which older headers lack.
+bool has_dot_product() { return getauxval(AT_HWCAP) & 1 << 20; }
+bool has_int8_matrices() { return getauxval(AT_HWCAP2) & 1 << 13; }
+#endif
 
 // The features asked for here are those that tools/cpu_isas.py lets the compiler use.
 std::vector<Isa> detect() {
@@ -29,6 +51,10 @@ std::vector<Isa> detect() {
     isas.push_back({"avx512", avx512::kKernelTable});
   }
 #undef TQ_HAS
+#elif defined(__aarch64__)
+  if (!has_dot_product()) return isas;
+  isas.push_back({"neon", neon::kKernelTable});
+  if (has_int8_matrices()) isas.push_back({"i8mm", i8mm::kKernelTable});
 #endif
   return isas;
 }

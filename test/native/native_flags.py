@@ -1,4 +1,4 @@
-"""How to compile each instruction set so that this machine can run it.
+"""What the harness is made of, and how to compile each instruction set for this machine to run.
 
 A CPU with AVX2 but not AVX-512 runs the AVX-512 source on SIMDe (Debian's libsimde-dev).
 """
@@ -19,7 +19,13 @@ def _has_simde():
     return subprocess.run(command, input=source, capture_output=True, text=True).returncode == 0
 
 
-COMPILER_FLAGS = cpu_isas.compiler_flags()
+DRIVERS = ["isa", "linear", "moe", "multiplier", "repack", "routing"]
+DRIVERS += ["attention/attention", "attention/kernel_table", "attention/kv_rows", "layer/steps"]
+DRIVERS += ["quantize/fpx", "quantize/quantizer"]
+HARNESS = ["harness", "attention", "layer"]
+SUITES = ["linear", "moe", "attention", "kv_rows", "layer"]
+NO_INLINING = ["-O0", "-Dalways_inline=unused"]  # SIMDe needs the name of some attribute there
+COMPILER_FLAGS = cpu_isas.compiler_flags(CXX)
 DETECTION_FLAGS = []  # for csrc/cpu/isa.cpp
 _runnable = list(_native.cpu_isas())
 

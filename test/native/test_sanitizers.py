@@ -10,19 +10,22 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from native_flags import COMPILER_FLAGS, DETECTION_FLAGS, every_isa
+from native_flags import (
+    COMPILER_FLAGS,
+    DETECTION_FLAGS,
+    DRIVERS,
+    HARNESS,
+    NO_INLINING,
+    SUITES,
+    every_isa,
+)
 
 from tools.native_build import CSRC, CXX
 from torchqkern import _native
 
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread"]
 SANITIZE += ["-fno-sanitize=null,vptr"]  # ASan finds those too, and they double the code
-NO_INLINING = ["-O0", "-Dalways_inline=unused"]  # SIMDe needs the name of some attribute there
 COMPILE = [*CXX, "-std=c++20", *NO_INLINING, f"-I{CSRC}", *SANITIZE, "-c"]
-DRIVERS = ["isa", "linear", "moe", "multiplier", "repack", "routing"]
-DRIVERS += ["attention/attention", "attention/kernel_table", "attention/kv_rows", "layer/steps"]
-DRIVERS += ["quantize/fpx", "quantize/quantizer"]
-HARNESS = ["harness", "attention", "layer"]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +56,7 @@ def run(build, isa, suite):
 
 
 @every_isa
-@pytest.mark.parametrize("suite", ["linear", "moe", "attention", "kv_rows", "layer"])
+@pytest.mark.parametrize("suite", SUITES)
 def test_kernels_are_clean(build, isa, suite):
     run(build, isa, suite)
 

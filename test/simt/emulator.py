@@ -1,6 +1,5 @@
 """Builds the shipped CUDA source for the CPU, and runs it on an imagined GPU. See machine.h."""
 
-import fcntl
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -51,10 +50,7 @@ def build():
     units += [native_build.Unit(source, [*command, "-O3"]) for source in sorted(HERE.glob("*.cpp"))]
     library = native_build.Library("emulator", units, native_build.torch_link_flags())
     directory = native_build.ROOT / "build" / "simt"
-    directory.mkdir(parents=True, exist_ok=True)
-    with (directory / "lock").open("w") as lock:  # for pytest's workers
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        native_build.run_ninja([library], directory)
+    native_build.run_ninja([library], directory)
     return directory / "emulator.so"
 
 

@@ -7,6 +7,8 @@
 
 #ifdef __x86_64__
 #define TQ_ISAS(X) X(portable) X(avx2) X(avx512)
+#elif defined(__aarch64__)
+#define TQ_ISAS(X) X(portable) X(neon) X(i8mm)
 #else
 #define TQ_ISAS(X) X(portable)
 #endif

@@ -5,7 +5,6 @@ moved next to a guard page for the launch.
 """
 
 import ctypes
-import fcntl
 import platform
 import shutil
 import subprocess
@@ -50,10 +49,7 @@ def _runtime():
     command += [*native_build.CXX_FLAGS, "-O2", "-U_FORTIFY_SOURCE"]
     sources = HERE.parent / "machine.cpp", HERE / "runtime.cpp"
     units = [native_build.Unit(source, command) for source in sources]
-    BUILD.mkdir(parents=True, exist_ok=True)
-    with (BUILD / "lock").open("w") as lock:  # for pytest's workers
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        native_build.run_ninja([native_build.Library("runtime", units, [])], BUILD)
+    native_build.run_ninja([native_build.Library("runtime", units, [])], BUILD)
     runtime = ctypes.CDLL(str(BUILD / "runtime.so"))
     runtime.simt_dispatch.restype = ctypes.c_char_p
     return runtime
