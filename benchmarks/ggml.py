@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t
 from ctypes import c_void_p as Pointer
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +47,16 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_reg_get_proc_address": (Pointer, Pointer, c_char_p),
     "ggml_backend_buft_name": (c_char_p, Pointer),
     "ggml_log_set": (None, Pointer, Pointer),
+    **dict.fromkeys(["ggml_swiglu_split", "ggml_mul", "ggml_add"], (Pointer,) * 4),
+    "ggml_view_2d": (Pointer, Pointer, Pointer, c_int64, c_int64, c_size_t, c_size_t),
     # ik_llama.cpp's only
     "iqk_repack_tensor": (None, Pointer),
+    "ggml_moe_up_gate": (*[Pointer] * 6, c_int),
+    "ggml_mul_multi_add": (Pointer,) * 4,
 }
 _CONTEXT_BYTES = 1 << 20  # for the descriptions of some hundred tensors and graphs
-_GRAPH_NODES = 8
+_GRAPH_NODES = 32
+_SILU = 10  # among the unary ops
 _MASK_ROWS = 64  # some versions read a mask in whole groups of queries
 _WARNING_AND_ERROR = (3, 4)
 
@@ -88,7 +93,7 @@ def _load(path: Path) -> ctypes.CDLL:
 
 
 class Product:
-    """One op, ready to run."""
+    """One graph, ready to run."""
 
     def __init__(self, api: ctypes.CDLL, backend: int, graph: int, output: int) -> None:
         self._api, self._backend, self._graph, self._output = api, backend, graph, output
@@ -168,6 +173,43 @@ class Ggml:
             else:
                 routing = self._input(context, inputs, "i32", ids.int())
                 outputs.append(api.ggml_mul_mat_id(context, weight, source, routing))
+        return self._ready(scope, context, inputs, outputs)
+
+    def feed_forwards(
+        self,
+        scope: ExitStack,
+        x: torch.Tensor,
+        weights: Sequence[int],
+        routings: Sequence[torch.Tensor],
+        router_weights: torch.Tensor,
+    ) -> list[Product]:
+        """For each routing, a layer of SiLU experts (gate, up, down), as fused as the library can.
+
+        x: (tokens, hidden); a routing and router_weights: (tokens, top_k).
+        """
+        api, context = self._api, self._context(scope)
+        inputs: dict[int, torch.Tensor] = {}
+        operand = partial(self._input, context, inputs)
+        (gate, up, down), (tokens, hidden), top_k = weights, x.shape, router_weights.shape[1]
+        source, shares = operand("f32", x[:, None]), operand("f32", router_weights[..., None])
+
+        def fused(ids: int) -> int:
+            gated = api.ggml_moe_up_gate(context, up, gate, source, ids, _SILU)
+            results = api.ggml_mul_mat_id(context, down, gated, ids)
+            return int(api.ggml_mul_multi_add(context, results, shares))
+
+        def stepwise(ids: int) -> int:
+            halves = (api.ggml_mul_mat_id(context, w, source, ids) for w in (gate, up))
+            results = api.ggml_mul_mat_id(
+                context, down, api.ggml_swiglu_split(context, *halves), ids
+            )
+            view = partial(api.ggml_view_2d, context, api.ggml_mul(context, results, shares))
+            row = hidden * x.itemsize
+            parts = [view(hidden, tokens, top_k * row, i * row) for i in range(top_k)]
+            return int(reduce(partial(api.ggml_add, context), parts))
+
+        layer = fused if hasattr(api, "ggml_moe_up_gate") else stepwise
+        outputs = [layer(operand("i32", ids.int())) for ids in routings]
         return self._ready(scope, context, inputs, outputs)
 
     def attentions(

@@ -87,6 +87,11 @@ def test_moe_covers_both_projections_and_can_be_summarized(tmp_path, capsys):
 
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's /proc")
 @pytest.mark.usefixtures("small_experts")
+def test_moe_times_a_whole_layer(tmp_path):
+    rows = run("moe", "--formats q4_k --models qwen3 --tokens 1 9 --projections ffn", tmp_path)
+    assert [(row["projection"], row["tokens"]) for row in rows] == [("ffn", 1), ("ffn", 9)]
+
+
 def test_moe_scaling_covers_each_length(tmp_path):
     assert [row["tokens"] for row in run("moe_scaling", "--tokens 3 70", tmp_path)] == [3, 70]
 
