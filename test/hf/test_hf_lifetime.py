@@ -112,6 +112,17 @@ def test_a_subclass_is_given_its_own_arguments(tmp_path):
     assert calls == [("best", "1GB"), (None, "1GB")]
 
 
+def test_a_subclass_that_takes_few_arguments_can_be_saved(tmp_path):
+    class Narrow(LlamaForCausalLM):
+        def save_pretrained(self, save_directory, state_dict=None):
+            super().save_pretrained(save_directory, state_dict=state_dict)
+
+    model = Narrow(quantized().config).eval()
+    tq.quantize_(model, "q8_0")
+    model.save_pretrained(tmp_path)
+    assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
+
+
 def test_a_model_with_the_method_bound_as_in_old_pickles_can_be_saved(tmp_path):
     model = quantized()
     del model._torchqkern_saver

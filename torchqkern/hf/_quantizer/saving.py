@@ -48,6 +48,11 @@ def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
     return dict(zip(list(signature.parameters)[1:], args, strict=False)) | kwargs
 
 
+def _takes(model: Any, name: str) -> bool:
+    parameters = inspect.signature(type(model).save_pretrained).parameters
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
 def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
     """transformers' save_pretrained, with the weights as `to_plain` stores them.
 
@@ -61,7 +66,8 @@ def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
             "save_original_format must be False for a quantized model: its weights cannot be split "
             "and renamed as those of the original checkpoint were"
         )
-    options["save_original_format"] = False
+    if _takes(model, "save_original_format"):
+        options["save_original_format"] = False
     if not model._hf_peft_config_loaded:  # with adapters, transformers saves those alone
         if any(isinstance(module, ShardedModule) for module in model.modules()):
             raise ValueError(
