@@ -109,6 +109,18 @@ def test_bands_of_tiles_give_the_bits_of_single_tiles(format, isa):
         assert_same(tq.linear(x, weight, bias), y)
 
 
+@both_kinds
+def test_decode_cuts_any_number_of_panels_into_streams(format, isa):
+    """On one thread, the last range of rows has from 1 to 16 panels, the last of them ragged."""
+    for n in [*range(1027, 1280, 16), 4200]:
+        weight, values = random_weight(format, n, 64)
+        x, bias = torch.randn(3, 64), torch.randn(n)
+        with threads(1):
+            y = tq.linear(x, weight, bias, activations="float")
+            assert_near(tq.linear(x, weight, bias, activations="int8"), y, "int8")
+        assert_near(y, x.double() @ values.T + bias)
+
+
 @pytest.mark.parametrize(("format", "default"), [("q4_k", "int8"), ("fp6_e3m2", "float")])
 def test_the_default_mode_depends_on_the_format(format, default):
     weight, _ = random_weight(format, 16, 256)
