@@ -53,7 +53,7 @@ build: $(RUN_ENV) ## compile what changed
 dev: $(DEV_ENV) ## install the test and lint tools
 
 clean: ## remove what was compiled
-	rm -rf build dist torchqkern/*.so
+	rm -rf build dist torchqkern/_backends/*.so
 
 $(VENV)/.torch:
 	python3 -m venv $(VENV)

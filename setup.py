@@ -16,7 +16,10 @@ LIBRARIES = native_build.libraries()
 class NinjaBuild(build_ext):
     def build_extensions(self) -> None:
         native_build.build(
-            {Path(self.get_ext_fullpath(f"torchqkern.{lib.name}")): lib for lib in LIBRARIES}
+            {
+                Path(self.get_ext_fullpath(f"torchqkern._backends.{lib.name}")): lib
+                for lib in LIBRARIES
+            }
         )
 
 
@@ -26,11 +29,15 @@ class BuildWithShaders(build_py):
     def run(self) -> None:
         super().run()
         if not self.editable_mode:
-            self.copy_tree("csrc/mps", str(Path(self.build_lib, "torchqkern", "_mps", "shaders")))
+            self.copy_tree(
+                "csrc/mps", str(Path(self.build_lib, "torchqkern/_backends/mps/shaders"))
+            )
 
 
 setup(
-    ext_modules=[Extension(f"torchqkern.{lib.name}", [], py_limited_api=True) for lib in LIBRARIES],
+    ext_modules=[
+        Extension(f"torchqkern._backends.{lib.name}", [], py_limited_api=True) for lib in LIBRARIES
+    ],
     cmdclass={"build_ext": NinjaBuild, "build_py": BuildWithShaders},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

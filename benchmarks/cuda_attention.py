@@ -17,7 +17,7 @@ from benchmarks.attention_case import CHECKED_QUERIES, LENGTHS, SOFTCAP, Heads, 
 from benchmarks.cuda_timing import DTYPES, ROUNDS, Graph
 from benchmarks.report import Report
 from benchmarks.timing import Calls, check
-from torchqkern import _cuda
+from torchqkern._backends import cuda
 from torchqkern._formats import KV
 
 MODELS = {"9B": Heads(16, 8, 256), "27B": Heads(32, 16, 128)}
@@ -113,7 +113,7 @@ def main() -> None:
         peers = case.peers() | {"16-bit": case.ours(options.dtype, options.dtype)[0]}
         for keys, values in product(options.formats, repeat=2):
             graph, nbytes = case.ours(keys, values)
-            plan, _ = _cuda.hooks().attention_plans()
+            plan, _ = cuda.hooks().attention_plans()
             times = cuda_timing.race(peers | {"ours": graph}, ROUNDS)
             seconds = times["ours"].seconds
             report.add(

@@ -6,8 +6,8 @@ from benchmarks import cuda_timing
 from benchmarks.cuda_timing import DTYPES, ROUNDS, Graph, Layer
 from benchmarks.report import Report
 from benchmarks.timing import check
-from torchqkern import _cuda
-from torchqkern._check import error_bound
+from torchqkern._backends import cuda
+from torchqkern.cli._check import error_bound
 
 
 def measure(layer: Layer, tokens: int, dtypes: list[str], apart: bool) -> dict[str, float]:
@@ -57,9 +57,7 @@ def main() -> None:
             flop = 2 * tokens * layer.rows * layer.columns
             floor_us = 1e6 * ceilings.floor(layer.weight.nbytes, flop)
             share = floor_us / figures[f"{options.dtypes[0]} us"]
-            plan = (
-                _cuda.hooks().plans(0, *shape, tokens)[0] if options.dtypes != ["f32"] else "fp32"
-            )
+            plan = cuda.hooks().plans(0, *shape, tokens)[0] if options.dtypes != ["f32"] else "fp32"
             report.add(
                 {"layer": name, "M": tokens, "plan": str(plan), **figures, "of ceiling": share}
             )

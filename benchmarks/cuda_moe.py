@@ -17,7 +17,7 @@ from benchmarks.moe import MODELS, TOKENS, Experts
 from benchmarks.report import Report
 from benchmarks.timing import check
 from torchqkern._formats import lookup
-from torchqkern._tensor import from_canonical
+from torchqkern._weights.tensor import from_canonical
 
 COLUMNS = {"model": "", "tokens": "d", "us": ".1f", "cuBLAS us": ".1f", "ratio": ".2f"}
 COLUMNS |= {"of ceiling": ".0%", "spread": ".0%"}

@@ -6,8 +6,8 @@ from benchmarks import cuda_timing
 from benchmarks.cuda_timing import Graph, Layer
 from benchmarks.report import Report
 from benchmarks.timing import check
-from torchqkern import _cuda
-from torchqkern._cuda_hooks import Plan
+from torchqkern._backends import cuda
+from torchqkern._backends.cuda.hooks import Plan
 
 COLUMNS = {"layer": "", "M": "d", "cuBLAS us": ".1f", "chosen": "", "chosen us": ".1f"}
 COLUMNS |= {"best": "", "best us": ".1f", "lost": ".0%"}
@@ -24,7 +24,7 @@ def is_plausible(plan: Plan, tokens: int, rows: int) -> bool:
 def main() -> None:
     options = cuda_timing.parser(__doc__).parse_args()
     report = Report(cuda_timing.setting(options.format), COLUMNS, options.json)
-    hooks = _cuda.hooks()
+    hooks = cuda.hooks()
     for name in options.layers:
         layer = Layer(name, options.format)
         for tokens in options.tokens:

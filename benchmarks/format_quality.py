@@ -10,9 +10,9 @@ from benchmarks import options
 from benchmarks.model import DEFAULT_TEXT
 from benchmarks.report import Report
 from torchqkern import _formats
-from torchqkern._convert import parameter_bytes
 from torchqkern.cli._scores import Scores
 from torchqkern.hf import TorchqkernConfig
+from torchqkern.nn._convert import parameter_bytes
 
 FORMATS = [*_formats.GGML, "fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp6_e2m3"]
 

@@ -16,8 +16,8 @@ from benchmarks.memory import ScratchMeter
 from benchmarks.model import DEFAULT_TEXT
 from benchmarks.report import Report
 from benchmarks.timing import Calls, check, race
-from torchqkern._convert import parameter_bytes
 from torchqkern.hf import QuantCache, load_gguf, load_gguf_tokenizer, optimize_
+from torchqkern.nn._convert import parameter_bytes
 
 # Takes a sequence in passes, from an empty cache, and gives the last logits.
 Runner = Callable[[list[list[int]]], Tensor]

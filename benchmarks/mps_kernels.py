@@ -15,8 +15,8 @@ import torchqkern as tq
 from benchmarks.options import format_name, positive
 from benchmarks.report import Report
 from benchmarks.timing import Calls, Timing, check
-from torchqkern import _mps
-from torchqkern._mps import trust
+from torchqkern._backends import mps
+from torchqkern._backends.mps import trust
 
 DEVICE = "mps"
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
@@ -149,11 +149,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="f16")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     args = parser.parse_args(argv)
-    if reason := _mps.why_unavailable():
+    if reason := mps.why_unavailable():
         raise SystemExit(f"this benchmark needs a Mac: {reason}")
     columns = {"case": "", "us": ".1f", "queue us": ".1f", "torch us": ".1f", "ratio": ".2f"}
     columns |= {"GB/s": ".0f", "TFLOP/s": ".2f", "spread": ".0%"}
-    setting = {**_mps.machine(), "torch": torch.__version__, "dtype": args.dtype}
+    setting = {**mps.machine(), "torch": torch.__version__, "dtype": args.dtype}
     report = Report(setting, columns, args.json)
     for name in args.ops:
         for case in drivers[name](args, DTYPES[args.dtype]):

@@ -10,7 +10,7 @@ import torch
 
 import torchqkern as tq
 from benchmarks.ggml import Ggml
-from torchqkern import _native
+from torchqkern._backends import cpu
 from torchqkern.cli._options import integer, weight_format
 
 positive, format_name = integer(1), weight_format
@@ -23,7 +23,7 @@ def _library(text: str) -> tuple[str, Path]:
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--isa", choices=_native.cpu_isas(), default=_native.cpu_isa())
+    parser.add_argument("--isa", choices=cpu.cpu_isas(), default=cpu.cpu_isa())
     parser.add_argument("--threads", type=positive, default=torch.get_num_threads())
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     return parser
@@ -58,9 +58,9 @@ def applied(args: argparse.Namespace) -> Iterator[dict[str, object]]:
     """Applies the ISA and the thread count, and gives the setting for a report."""
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
-    with _native.using_cpu_isa(args.isa), torch.no_grad():
+    with cpu.using_cpu_isa(args.isa), torch.no_grad():
         yield {
-            "cpu": _native.cpu_name(),
+            "cpu": cpu.cpu_name(),
             "isa": args.isa,
             "threads": args.threads,
             "torchqkern": tq.__version__,

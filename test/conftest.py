@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import BACKENDS, DEVICES
 
-from torchqkern import _native
+from torchqkern._backends import cpu
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -24,9 +24,9 @@ def device(request):
     return torch.empty(0, device=request.param).device
 
 
-@pytest.fixture(params=_native.cpu_isas())
+@pytest.fixture(params=cpu.cpu_isas())
 def isa(request):
-    with _native.using_cpu_isa(request.param):
+    with cpu.using_cpu_isa(request.param):
         yield request.param
 
 
@@ -34,5 +34,5 @@ def isa(request):
 def backend(request):
     """Each CPU instruction set in turn, and CUDA; gives the device to put tensors on."""
     on_cuda = request.param == "cuda"
-    with contextlib.nullcontext() if on_cuda else _native.using_cpu_isa(request.param):
+    with contextlib.nullcontext() if on_cuda else cpu.using_cpu_isa(request.param):
         yield torch.empty(0, device="cuda" if on_cuda else "cpu").device

@@ -13,15 +13,16 @@ import pytest
 import torch
 
 import torchqkern as tq
-from torchqkern import _native, reference
-from torchqkern._check import error_bound, relative_error
+from torchqkern import reference
+from torchqkern._backends import cpu
 from torchqkern._formats import FPX, GGML, KV, KV_DTYPES, lookup
-from torchqkern._tensor import from_canonical
+from torchqkern._weights.tensor import from_canonical
+from torchqkern.cli._check import error_bound, relative_error
 
 FORMATS = GGML + FPX
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
-BACKENDS = _native.cpu_isas() + DEVICES[1:]
+BACKENDS = cpu.cpu_isas() + DEVICES[1:]
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 # For behaviour that does not depend on the kernel: one format without scales, and one with.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tools import cpu_isas
 from tools.native_build import CSRC, CXX
-from torchqkern import _native
+from torchqkern._backends import cpu
 from torchqkern._formats import FPX, GGML
 
 
@@ -17,7 +17,7 @@ def test_quantizers_are_clean_under_sanitizers(tmp_path):
         CSRC / "cpu/quantize/quantizer.cpp",
     ]
     flags = ["-std=c++20", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    flags += [f"-I{CSRC}", *cpu_isas.compiler_flags(CXX)[_native.cpu_isas()[-1]]]
+    flags += [f"-I{CSRC}", *cpu_isas.compiler_flags(CXX)[cpu.cpu_isas()[-1]]]
     program = tmp_path / "quantize"
     subprocess.run([*CXX, *flags, *sources, "-o", program], check=True)
     result = subprocess.run([program], capture_output=True, text=True, check=False)

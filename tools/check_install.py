@@ -71,7 +71,9 @@ def check_wheel(wheel: Path) -> None:
         (path,) = (name for name in held if name.endswith(".dist-info/METADATA"))
         metadata = message_from_bytes(archive.read(path))
     package = tracked("torchqkern")
-    shaders = {name.replace("csrc/mps", "torchqkern/_mps/shaders") for name in tracked("csrc/mps")}
+    shaders = {
+        name.replace("csrc/mps", "torchqkern/_backends/mps/shaders") for name in tracked("csrc/mps")
+    }
     refuse("the wheel lacks", (package | shaders) - held)
     refuse("the wheel has untracked modules", {n for n in held if n.endswith(".py")} - package)
     fields = {"Summary", "Requires-Python", "Requires-Dist", "License-Expression", "License-File"}

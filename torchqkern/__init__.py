@@ -3,16 +3,17 @@
 from torchqkern import _startup  # noqa: F401
 
 # isort: split
-from torchqkern import _aten, distributed, nn  # noqa: F401  (_aten registers its handlers)
-from torchqkern._attention import scaled_dot_product_attention
-from torchqkern._convert import QuantizeReport, quantize_
-from torchqkern._functional import linear
+from torchqkern import distributed, nn
 from torchqkern._info import __version__, info
-from torchqkern._kv_cache import KVCache
-from torchqkern._kv_paged import CacheFullError, PagedKVCache
-from torchqkern._moe import moe_ffn, moe_matmul
+from torchqkern._kv.attention import scaled_dot_product_attention
+from torchqkern._kv.cache import KVCache
+from torchqkern._kv.paged import CacheFullError, PagedKVCache
 from torchqkern._stored import from_plain, to_plain
-from torchqkern._tensor import QuantTensor, quantize
+from torchqkern._weights import aten  # noqa: F401  (aten registers its handlers)
+from torchqkern._weights.linear import linear
+from torchqkern._weights.moe import moe_ffn, moe_matmul
+from torchqkern._weights.tensor import QuantTensor, quantize
+from torchqkern.nn._convert import QuantizeReport, quantize_
 
 __all__ = [
     "CacheFullError",

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torchqkern import _cuda, _mps, _native
+from torchqkern._backends import cpu, cuda, mps
 from torchqkern._formats import FPX, GGML, KV
 
 __version__ = "0.1.0"
@@ -16,16 +16,16 @@ def info() -> dict[str, Any]:
         "version": __version__,
         "torch": str(torch.__version__),
         "cpu": {
-            "name": _native.cpu_name(),
-            "isa": _native.cpu_isa(),
-            "isas": _native.cpu_isas(),
+            "name": cpu.cpu_name(),
+            "isa": cpu.cpu_isa(),
+            "isas": cpu.cpu_isas(),
             "threads": torch.get_num_threads(),
             "checked_on": (
                 "portable and avx2 on an AMD EPYC; avx512 under emulation, and an earlier form on "
                 "Zen 5; neon and i8mm under qemu only, and not timed"
             ),
         },
-        "cuda": _cuda.describe(),
-        "mps": _mps.describe(),
+        "cuda": cuda.describe(),
+        "mps": mps.describe(),
         "formats": {"ggml": list(GGML), "fpx": list(FPX), "kv": list(KV)},
     }

@@ -14,7 +14,7 @@ def _is_the_command() -> bool:
 
 
 try:
-    from torchqkern import _native  # noqa: F401
+    from torchqkern._backends import cpu  # noqa: F401
 except (ImportError, ValueError) as error:
     if _is_the_command() and not {"-v", "--verbose"} & set(sys.argv):
         sys.exit(f"torchqkern: error: {error}")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchqkern._formats import lookup
-from torchqkern._tensor import QuantTensor, from_canonical
+from torchqkern._weights.tensor import QuantTensor, from_canonical
 
 # Raise it when the stored form changes, and keep reading the old ones.
 VERSION = 1

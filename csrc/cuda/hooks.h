@@ -1,4 +1,4 @@
-// What torchqkern/_cuda.py reaches through ctypes, for `check`, tests and tuning. None is public.
+// What torchqkern/_backends/cuda reaches through ctypes, for `check`, tests and tuning. None is public.
 #pragma once
 
 #include <sstream>

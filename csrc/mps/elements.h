@@ -15,7 +15,7 @@ using namespace metal;
 
 constant constexpr uint kLanes = 32;  // of a simdgroup
 
-// The codes of torchqkern/_mps/shader.py.
+// The codes of torchqkern/_backends/mps/shader.py.
 enum TypeCode { kAbsent, kFloat32, kBfloat16, kFloat16, kBool, kInt32, kInt64 };
 
 template <typename T>

@@ -21,7 +21,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchqkern as tq
-from torchqkern._check import relative_error
+from torchqkern.cli._check import relative_error
 
 randn = torch.randn
 

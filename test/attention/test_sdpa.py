@@ -21,8 +21,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import torchqkern as tq
-from torchqkern import _check
 from torchqkern._formats import KV
+from torchqkern.cli import _check
 
 sdpa = tq.scaled_dot_product_attention
 randn = torch.randn

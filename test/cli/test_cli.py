@@ -12,7 +12,9 @@ import pytest
 import torch
 
 import torchqkern as tq
-from torchqkern import _check, _native, cli
+from torchqkern import cli
+from torchqkern._backends import cpu
+from torchqkern.cli import _check
 
 PACKAGE = Path(tq.__file__).parent
 
@@ -54,7 +56,7 @@ def test_a_bad_instruction_set_is_one_line_on_the_command_line_alone(way, tmp_pa
 def test_import_picks_the_best_instruction_set_and_needs_torch_alone():
     code = "import sys, torchqkern as tq; print(tq.info()['cpu']['isa'], *sys.modules)"
     isa, *modules = python("-c", code, TORCHQKERN_ISA="").stdout.split()
-    assert isa == _native.cpu_isas()[-1]
+    assert isa == cpu.cpu_isas()[-1]
     assert not {"transformers", "gguf", "torch._dynamo"} & set(modules)
 
 
@@ -62,7 +64,7 @@ def test_import_picks_the_best_instruction_set_and_needs_torch_alone():
 def test_a_missing_or_broken_library_says_how_to_build(content, message, tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "torchqkern", ignore=shutil.ignore_patterns("*.so"))
     if content:
-        (tmp_path / "torchqkern" / "_C.abi3.so").write_bytes(content)
+        (tmp_path / "torchqkern/_backends/_C.abi3.so").write_bytes(content)
     last_line = python("-c", "import torchqkern", cwd=tmp_path).stderr.splitlines()[-1]
     assert re.match(f"ImportError: .*{message}.*pip install", last_line)
 
@@ -71,7 +73,7 @@ def test_check_passes(device, capsys):
     status = cli.main(["check", "--device", device.type])
     out = capsys.readouterr().out
     assert status == 0, out
-    for backend in _native.cpu_isas() if device.type == "cpu" else ["cuda"]:
+    for backend in cpu.cpu_isas() if device.type == "cpu" else ["cuda"]:
         assert re.search(rf"^{backend} +linear +ok", out, re.MULTILINE)
 
 

@@ -7,7 +7,7 @@ import torch
 from attention_op_support import attention, stored_rows
 
 from torchqkern import reference
-from torchqkern._check import BF16_ATTENTION_SLACK, error_bound
+from torchqkern.cli._check import BF16_ATTENTION_SLACK, error_bound
 
 
 def tilings(gpu, dim):

@@ -6,14 +6,14 @@ from simt import emulator as simt
 from support import DEVICES
 from torch.utils._pytree import tree_map_only
 
-from torchqkern import _cuda
+from torchqkern._backends import cuda
 
 FEW_FORMATS = ["q4_1", "fp6_e3m2", "q4_k", "q4_0", "q8_0", "f32", "bf16"]
 
 
 class RealGpu(simt.Gpu):
     def __init__(self):
-        super().__init__(_cuda.LIBRARY_PATH)
+        super().__init__(cuda.LIBRARY_PATH)
 
     def move(self, tensor):
         return tensor.cuda()

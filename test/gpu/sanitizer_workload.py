@@ -6,7 +6,7 @@ from itertools import cycle
 import torch
 
 import torchqkern as tq
-from torchqkern import _cuda
+from torchqkern._backends import cuda
 from torchqkern._formats import GGML, KV, lookup
 
 
@@ -87,6 +87,6 @@ def run(hooks, device, formats):
 
 
 if __name__ == "__main__":
-    run(_cuda.hooks(), "cuda", ["fp3_e1m1", "fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp7_e4m2", *GGML])
+    run(cuda.hooks(), "cuda", ["fp3_e1m1", "fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp7_e4m2", *GGML])
     torch.cuda.synchronize()
     print("ran every kernel")

@@ -12,8 +12,8 @@ from matmuls import both_halves, skip_if_absent
 from support import DTYPES, assert_same, every_dtype, every_kv_format
 
 from torchqkern import reference
-from torchqkern._check import relative_error
 from torchqkern._formats import KV, KV_BLOCK_BYTES
+from torchqkern.cli._check import relative_error
 
 NAMES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
 both_kernels = pytest.mark.parametrize("queries", [2, 37], ids=["decode", "prefill"])

@@ -5,7 +5,8 @@ import torch
 from matmuls import WIDTHS, Matmul, both_halves, one_per_engine, possible_plans, skip_if_absent
 from support import FPX, assert_same, every_dtype, random_canonical
 
-from torchqkern import _cuda_probes, reference
+from torchqkern import reference
+from torchqkern._backends.cuda import probes
 from torchqkern._formats import lookup
 
 every_fpx = pytest.mark.parametrize("format", FPX)
@@ -22,7 +23,7 @@ def all_codes(format, rows, columns):
 
 def test_emulated_primitives_repeat_the_recording(emulator):
     emulator.use("H100")
-    assert _cuda_probes.digests(emulator, torch.device("cpu")) == _cuda_probes.RECORDED
+    assert probes.digests(emulator, torch.device("cpu")) == probes.RECORDED
 
 
 @every_fpx

@@ -13,7 +13,7 @@ import pytest
 
 from tools import cuda_toolkit
 from tools.native_build import FPX_WIDTHS
-from torchqkern._cuda import LIBRARY_PATH
+from torchqkern._backends.cuda import LIBRARY_PATH
 from torchqkern._formats import GGML
 
 pytestmark = pytest.mark.skipif(not LIBRARY_PATH.exists(), reason="built without CUDA")

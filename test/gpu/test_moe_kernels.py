@@ -8,7 +8,7 @@ from support import GGML, assert_near, every_dtype
 from test_moe import expected_ffn, gaussian, routing
 
 import torchqkern as tq
-from torchqkern._check import FFN_SLACK
+from torchqkern.cli._check import FFN_SLACK
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from gguf_files import MODELS, metadata_of, small_model, tensors_of, write, writ
 from support import assert_same
 
 import torchqkern as tq
-from torchqkern._check import relative_error
 from torchqkern._formats import GGML
+from torchqkern.cli._check import relative_error
 from torchqkern.hf import load_gguf
 
 IDS = torch.arange(3, 33)[None]

@@ -8,7 +8,7 @@ from support import assert_same, stored
 from tiny_models import tiny_model
 
 import torchqkern as tq
-from torchqkern._check import relative_error
+from torchqkern.cli._check import relative_error
 
 transformers = pytest.importorskip("transformers")
 hf = pytest.importorskip("torchqkern.hf")

@@ -14,8 +14,8 @@ from tiny_models import logits
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import torchqkern as tq
-from torchqkern import _hf_saving
 from torchqkern.hf import QuantCache, TorchqkernConfig, load_gguf, optimize_
+from torchqkern.nn import _hf_saving
 
 
 def quantized(model_type="llama"):

@@ -17,8 +17,8 @@ from tiny_models import ARCHITECTURES, contents, formats, logits, tiny_model
 from transformers import AutoModel, AutoModelForCausalLM
 
 import torchqkern as tq
-from torchqkern._convert import hold
 from torchqkern.hf import load_gguf, mark_quantized_
+from torchqkern.nn._convert import hold
 from torchqkern.nn._module import frozen
 
 DATA = Path(__file__).parents[1] / "data"

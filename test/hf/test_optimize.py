@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import torchqkern as tq
-from torchqkern._check import relative_error
+from torchqkern.cli._check import relative_error
 from torchqkern.hf import QuantCache, _fused, optimize_
 
 IDS = torch.arange(3, 43).view(2, 20)

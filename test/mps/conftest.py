@@ -8,7 +8,7 @@ import pytest
 import torch
 from metal_support import ON_A_MAC, Metal
 
-from torchqkern._mps import trust
+from torchqkern._backends.mps import trust
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from torchqkern._mps.ops import KERNELS
+from torchqkern._backends.mps.ops import KERNELS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "simt" / "metal"))
 

@@ -9,8 +9,8 @@ from attention_op_support import random_rows
 from metal_support import ops
 from support import error_of, random_weight
 
-from torchqkern._mps import arguments
-from torchqkern._mps.ops import KERNELS
+from torchqkern._backends.mps import arguments
+from torchqkern._backends.mps.ops import KERNELS
 
 # A GPU would have to wait to raise these. The tests of each op show what it does instead.
 ABOUT_CONTENTS = re.compile(

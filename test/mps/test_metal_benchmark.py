@@ -7,7 +7,7 @@ import torch
 from metal_support import ON_A_MAC
 
 from benchmarks import mps_kernels
-from torchqkern import _mps
+from torchqkern._backends import mps
 
 
 @pytest.fixture(autouse=True)
@@ -19,8 +19,8 @@ def _tiny(monkeypatch):
     if not ON_A_MAC:
         monkeypatch.setattr(mps_kernels, "DEVICE", "cpu")
         monkeypatch.setattr(torch.mps, "synchronize", lambda: None)
-        monkeypatch.setattr(_mps, "why_unavailable", lambda: None)
-        monkeypatch.setattr(_mps, "machine", dict)
+        monkeypatch.setattr(mps, "why_unavailable", lambda: None)
+        monkeypatch.setattr(mps, "machine", dict)
 
 
 def test_every_case_is_reported(tmp_path):

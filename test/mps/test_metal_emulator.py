@@ -11,8 +11,8 @@ from metal_support import emulated_only
 from support import assert_same, random_weight
 
 import torchqkern as tq
-from torchqkern._check import relative_error
-from torchqkern._mps import shader
+from torchqkern._backends.mps import shader
+from torchqkern.cli._check import relative_error
 
 ROOT = Path(__file__).parents[2]
 

@@ -12,9 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchqkern as tq
-from torchqkern import _check, _mps, cli
-from torchqkern._mps import attention, products, shader, trust
-from torchqkern._mps.ops import KERNELS
+from torchqkern import cli
+from torchqkern._backends import mps
+from torchqkern._backends.mps import attention, products, shader, trust
+from torchqkern._backends.mps.ops import KERNELS
+from torchqkern.cli import _check
 
 
 @pytest.fixture
@@ -131,7 +133,7 @@ def few_checks(fresh, monkeypatch):
     if not ON_A_MAC:
         monkeypatch.setattr(_check, "run", lambda _: _check._run_checks("mps", torch.device("cpu")))
         monkeypatch.setattr(_check.weights, "activation_modes", lambda _: ("float",))
-        monkeypatch.setattr(_mps, "why_unavailable", lambda: None)
+        monkeypatch.setattr(mps, "why_unavailable", lambda: None)
         monkeypatch.setattr(torch.backends.mps, "get_name", lambda: "Apple M0")
         monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 1 << 33)
 

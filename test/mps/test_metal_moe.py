@@ -7,7 +7,7 @@ from support import assert_near, assert_same, canonical, every_dtype, random_wei
 
 import torchqkern as tq
 from torchqkern import reference
-from torchqkern._check import FFN_SLACK
+from torchqkern.cli._check import FFN_SLACK
 from torchqkern.reference.moe import ACTIVATIONS
 
 pytestmark = pytest.mark.usefixtures("metal")

@@ -10,7 +10,7 @@ import pytest
 
 from tools import cpu_isas
 from tools.native_build import CXX
-from torchqkern import _native
+from torchqkern._backends import cpu
 
 
 def _has_simde():
@@ -27,7 +27,7 @@ SUITES = ["linear", "moe", "attention", "kv_rows", "layer"]
 NO_INLINING = ["-O0", "-Dalways_inline=unused"]  # SIMDe needs the name of some attribute there
 COMPILER_FLAGS = cpu_isas.compiler_flags(CXX)
 DETECTION_FLAGS = []  # for csrc/cpu/isa.cpp
-_runnable = list(_native.cpu_isas())
+_runnable = list(cpu.cpu_isas())
 
 if _runnable[-1] == "avx2" and _has_simde():
     _runnable.append("avx512")

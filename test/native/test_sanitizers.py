@@ -21,7 +21,7 @@ from native_flags import (
 )
 
 from tools.native_build import CSRC, CXX
-from torchqkern import _native
+from torchqkern._backends import cpu
 
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread"]
 SANITIZE += ["-fno-sanitize=null,vptr"]  # ASan finds those too, and they double the code
@@ -62,7 +62,7 @@ def test_kernels_are_clean(build, isa, suite):
 
 
 def test_long_inputs_and_many_threads_are_clean(build):
-    run(build, _native.cpu_isas()[-1], "threads")
+    run(build, cpu.cpu_isas()[-1], "threads")
 
 
 @pytest.mark.parametrize("name", COMPILER_FLAGS)

@@ -21,8 +21,8 @@ from support import (
 
 import torchqkern as tq
 from torchqkern import reference
-from torchqkern._check import activation_modes
 from torchqkern._formats import lookup
+from torchqkern.cli._check import activation_modes
 
 ops = torch.ops.torchqkern
 

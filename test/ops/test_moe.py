@@ -19,8 +19,8 @@ from support import (
 
 import torchqkern as tq
 from torchqkern import reference
-from torchqkern._check import FFN_SLACK
 from torchqkern._formats import lookup
+from torchqkern.cli._check import FFN_SLACK
 from torchqkern.reference.moe import ACTIVATIONS
 
 ops = torch.ops.torchqkern

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from torchqkern import _native
+from torchqkern._backends import cpu
 from torchqkern._formats import FPX, GGML, lookup
 
 quantize = torch.ops.torchqkern.quantize
@@ -31,7 +31,7 @@ def set_threads():
 @pytest.mark.parametrize("format", GGML)
 def test_every_isa_gives_the_same_bytes(format, isa):
     weight = random(67, 768) ** 3 * torch.logspace(-12, 2, 67)[:, None]
-    with _native.using_cpu_isa("portable"):
+    with cpu.using_cpu_isa("portable"):
         expected = quantize(weight, format)
     assert_same(quantize(weight, format), expected)
 

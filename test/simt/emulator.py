@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from tools import native_build
-from torchqkern._cuda_hooks import Hooks
+from torchqkern._backends.cuda.hooks import Hooks
 
 HERE = Path(__file__).parent
 LEVELS = ["sm75", "sm80", "sm90", "sm90a"]

@@ -8,7 +8,7 @@ from support import assert_near, assert_same, both_kinds
 from torch import nn
 
 import torchqkern as tq
-from torchqkern._check import relative_error
+from torchqkern.cli._check import relative_error
 
 
 def outcomes(report):

@@ -11,7 +11,7 @@ from torch import nn
 
 import torchqkern as tq
 from torchqkern import reference
-from torchqkern._check import relative_error
+from torchqkern.cli._check import relative_error
 from torchqkern.reference.moe import ACTIVATIONS
 
 ops = torch.ops.torchqkern

@@ -2,7 +2,7 @@
 
 import torch
 
-from torchqkern import _cuda
+from torchqkern._backends import cuda
 from torchqkern._formats import Format
 
 # Every layout holds a weight as self-contained panels of this many rows, along its first axis.
@@ -45,4 +45,4 @@ def check_device(device: torch.device) -> None:
         return
     if device.type != "cuda":
         raise ValueError(f"a quantized weight must be on cpu, cuda, mps or meta, got {device}")
-    _cuda.hooks()  # raises, with the reason, if the kernels are not loaded
+    cuda.hooks()  # raises, with the reason, if the kernels are not loaded

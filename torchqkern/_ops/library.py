@@ -2,7 +2,7 @@
 
 import torch
 
-import torchqkern._native  # noqa: F401
+import torchqkern._backends.cpu  # noqa: F401
 
 LIBRARY = torch.library.Library("torchqkern", "FRAGMENT")
 ops = torch.ops.torchqkern

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from torchqkern._convert import formats_of, quantize_
 from torchqkern.cli._console import reason
 from torchqkern.cli._options import AS_STORED
+from torchqkern.nn._convert import formats_of, quantize_
 
 
 @dataclass(frozen=True)

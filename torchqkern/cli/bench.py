@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 
-from torchqkern import _native
-from torchqkern._convert import formats_of, parameter_bytes
+from torchqkern._backends import cpu
 from torchqkern._info import __version__
 from torchqkern.cli import _models, _options, _results
 from torchqkern.cli._console import markdown, mebibytes, progress
 from torchqkern.cli._engine import Engine, check_context, speed_up
 from torchqkern.cli._options import add_list, integer
+from torchqkern.nn._convert import formats_of, parameter_bytes
 
 
 @dataclass(frozen=True)
@@ -126,8 +126,8 @@ def _rows(args: argparse.Namespace, sources: list[_models.Source]) -> Iterator[d
             check_context(model, max(test.context for test in tests), "the longest test")
             about = {
                 "build": f"torchqkern {__version__}, torch {torch.__version__}",
-                "cpu_info": _native.cpu_name(),
-                "isa": _native.cpu_isa(),
+                "cpu_info": cpu.cpu_name(),
+                "isa": cpu.cpu_isa(),
                 "model_filename": str(source),
                 "model_size": parameter_bytes(model),
                 "model_n_params": sum(p.numel() for p in model.parameters()),

@@ -8,16 +8,17 @@ from collections.abc import Iterator
 
 import torch
 
-from torchqkern import _check, _cuda, _mps
+from torchqkern._backends import cuda, mps
+from torchqkern._backends.mps import trust
 from torchqkern._info import info
-from torchqkern._mps import trust
+from torchqkern.cli import _check
 
 
 def _device(text: str) -> torch.device:
     match = re.fullmatch(r"cpu|mps|cuda(?::(\d+))?", text)
     if match is None:
         raise argparse.ArgumentTypeError(f"must be cpu, mps, cuda or cuda:<index>, got {text!r}")
-    if text == "mps" and (reason := _mps.why_unavailable()):
+    if text == "mps" and (reason := mps.why_unavailable()):
         raise argparse.ArgumentTypeError(f"mps is not there: {reason}")
     if text in ("cpu", "mps"):
         return torch.device(text)
@@ -27,7 +28,7 @@ def _device(text: str) -> torch.device:
             f"{text} is not there: torch {torch.__version__} sees {count} CUDA devices"
         )
     try:
-        _cuda.hooks().level(index)
+        cuda.hooks().level(index)
     except RuntimeError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
     return torch.device("cuda", index)
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     name = torch.cuda.get_device_name(args.device) if on_cuda else about["cpu"]["name"]
     print(f"torchqkern {about['version']}, torch {about['torch']}, {name}")
     if on_mps:
-        print(*(f"{key}: {value}" for key, value in _mps.machine().items()), sep="\n")
+        print(*(f"{key}: {value}" for key, value in mps.machine().items()), sep="\n")
     cases = failures = 0
     for result in (_on_metal if on_mps else _check.run)(args.device):
         verdict = "FAILED" if result.failures else "ok"

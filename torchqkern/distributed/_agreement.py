@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchqkern._stored import checksum
-from torchqkern._tensor import QuantTensor
+from torchqkern._weights.tensor import QuantTensor
 from torchqkern.distributed._module import ShardedModule
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from torchqkern._functional import linear
-from torchqkern._moe import moe_ffn, stack_shape
-from torchqkern._tensor import QuantTensor, check_dtype
+from torchqkern._weights.linear import linear
+from torchqkern._weights.moe import moe_ffn, stack_shape
+from torchqkern._weights.tensor import QuantTensor, check_dtype
 from torchqkern.distributed._collectives import Gather, Select, Share, Sum
 from torchqkern.distributed._module import ShardedModule
 from torchqkern.distributed._split import span

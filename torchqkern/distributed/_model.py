@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 from torch import nn
 
-from torchqkern._convert import formats_of
 from torchqkern._formats import lookup
-from torchqkern._hf_saving import is_transformers, make_saveable
-from torchqkern._tensor import QuantTensor
+from torchqkern._weights.tensor import QuantTensor
 from torchqkern.distributed._agreement import SameTokens, check_same_model
 from torchqkern.distributed._collectives import all_reduce, place_in
 from torchqkern.distributed._layers import ColumnParallelLinear, ParallelExperts, RowParallelLinear
 from torchqkern.distributed._module import ShardedModule
 from torchqkern.distributed._split import even_sizes
+from torchqkern.nn._convert import formats_of
+from torchqkern.nn._hf_saving import is_transformers, make_saveable
 from torchqkern.nn._module import become
 from torchqkern.nn.experts import QuantExperts, TransformersExperts
 from torchqkern.nn.linear import QuantLinear

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from torch import Tensor, nn
 
-from torchqkern._tensor import QuantTensor, quantize
+from torchqkern._weights.tensor import QuantTensor, quantize
 from torchqkern.distributed._collectives import place_in
 from torchqkern.distributed._split import checked_sizes, narrow, span
 from torchqkern.nn._module import QuantModule

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchqkern._formats import Format, lookup
-from torchqkern._functional import not_quantized
-from torchqkern._tensor import QuantTensor, from_canonical
+from torchqkern._weights.linear import not_quantized
+from torchqkern._weights.tensor import QuantTensor, from_canonical
 
 
 def even_sizes(total: int, count: int, unit: int = 1) -> list[int]:

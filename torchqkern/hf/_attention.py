@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from torchqkern._attention import attend
+from torchqkern._kv.attention import attend
 from torchqkern.hf._mask import Pattern, create_mask, pattern_of
 
 NAME = "torchqkern"

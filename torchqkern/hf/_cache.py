@@ -14,8 +14,8 @@ from transformers.cache_utils import (
 )
 
 from torchqkern._formats import kv_name
-from torchqkern._kv_cache import KVCache
-from torchqkern._kv_encoding import check_floats, rotated
+from torchqkern._kv.cache import KVCache
+from torchqkern._kv.encoding import check_floats, rotated
 
 # The 4- and 5-bit formats that lose less when rotated; docs/attention.md has the measurements.
 _ROTATED_KEYS = ("q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl")

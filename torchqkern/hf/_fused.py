@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import _AutoDispatchBelowAutograd
 
-from torchqkern._attention import attend, logit_options
+from torchqkern._kv.attention import attend, logit_options
 from torchqkern.hf._cache import QuantCache, QuantLayer
 from torchqkern.hf._parts import Arguments, NotNative, Parts, Reader
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from torchqkern._tensor import check_dtype
+from torchqkern._weights.tensor import check_dtype
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

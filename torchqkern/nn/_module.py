@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from torchqkern._functional import not_quantized
-from torchqkern._tensor import QuantTensor
+from torchqkern._weights.linear import not_quantized
+from torchqkern._weights.tensor import QuantTensor
 
 
 def frozen(weight: QuantTensor) -> nn.Parameter:

@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
-from torchqkern._attention import check_dropout, logit_options, scaled_dot_product_attention
-from torchqkern._kv_encoding import integer
-from torchqkern._tensor import check_plain
+from torchqkern._kv.attention import check_dropout, logit_options, scaled_dot_product_attention
+from torchqkern._kv.encoding import integer
+from torchqkern._weights.tensor import check_plain
 
 
 class Attention(nn.Module):

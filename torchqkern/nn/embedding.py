@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from torchqkern._tensor import QuantTensor, quantize
+from torchqkern._weights.tensor import QuantTensor, quantize
 from torchqkern.nn._module import QuantModule, frozen
 
 

@@ -6,8 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchqkern._moe import GateUp, ffn_sizes, gate_options, moe_ffn, split_gate_up, stack_shape
-from torchqkern._tensor import QuantTensor
+from torchqkern._weights.moe import (
+    GateUp,
+    ffn_sizes,
+    gate_options,
+    moe_ffn,
+    split_gate_up,
+    stack_shape,
+)
+from torchqkern._weights.tensor import QuantTensor
 from torchqkern.nn._module import QuantModule, bias_parameter, check_activations, frozen
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchqkern._functional import linear
-from torchqkern._tensor import QuantTensor, quantize
+from torchqkern._weights.linear import linear
+from torchqkern._weights.tensor import QuantTensor, quantize
 from torchqkern.nn._module import QuantModule, bias_parameter, check_activations, frozen
 
 

@@ -5,7 +5,7 @@ from ranks import bytes_of, from_each_rank
 from support import assert_same
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from torchqkern._check import relative_error
+from torchqkern.cli._check import relative_error
 from torchqkern.distributed import shard_
 from torchqkern.hf import TorchqkernConfig
 

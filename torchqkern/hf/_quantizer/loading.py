@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
-from torchqkern import _hf_experts
-from torchqkern._convert import hold
 from torchqkern._stored import SUFFIXES, from_plain
-from torchqkern._tensor import QuantTensor, quantize
+from torchqkern._weights.tensor import QuantTensor, quantize
+from torchqkern.nn import _hf_experts
+from torchqkern.nn._convert import hold
 from torchqkern.nn._module import become, frozen
 
 # A float parameter, and the names of the quantized weights that may be stored in its place.

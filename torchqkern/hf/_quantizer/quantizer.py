@@ -12,7 +12,10 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from torchqkern._convert import (
+from torchqkern._formats import lookup
+from torchqkern._weights.tensor import QuantTensor, check_dtype
+from torchqkern.hf._quantizer import loading, saving
+from torchqkern.nn._convert import (
     Filter,
     LayerReport,
     Plan,
@@ -20,10 +23,7 @@ from torchqkern._convert import (
     formats_of,
     parameter_bytes,
 )
-from torchqkern._formats import lookup
-from torchqkern._hf_saving import save_with
-from torchqkern._tensor import QuantTensor, check_dtype
-from torchqkern.hf._quantizer import loading, saving
+from torchqkern.nn._hf_saving import save_with
 
 METHOD = "torchqkern"
 # Of a saved model's folder. Raise it when that changes, and keep reading the old ones.

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from torchqkern._stored import to_plain
-from torchqkern._tensor import QuantTensor
+from torchqkern._weights.tensor import QuantTensor
 from torchqkern.distributed._module import ShardedModule
 from torchqkern.hf._quantizer.staging import staged
 

@@ -13,7 +13,7 @@ from torchqkern._formats import lookup
 
 _HERE = Path(__file__).resolve().parent
 # A wheel holds a copy of csrc/mps; an editable install reads the original.
-SOURCES = _HERE / "shaders" if (_HERE / "shaders").is_dir() else _HERE.parents[1] / "csrc" / "mps"
+SOURCES = _HERE / "shaders" if (_HERE / "shaders").is_dir() else _HERE.parents[2] / "csrc" / "mps"
 
 LANES = 32
 ELEMENTS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}

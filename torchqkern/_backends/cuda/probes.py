@@ -8,7 +8,7 @@ import hashlib
 
 import torch
 
-from torchqkern._cuda_hooks import Hooks
+from torchqkern._backends.cuda.hooks import Hooks
 
 _WORDS = 2048
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchqkern._backends.mps import arguments, layout
+from torchqkern._backends.mps.attention import Attend, Logits, eights_for
+from torchqkern._backends.mps.layout import padded_rows, with_dense_rows
+from torchqkern._backends.mps.products import Combine, Gate, product_for
+from torchqkern._backends.mps.rows import MAX_RANK, Decode, Hadamard, Write
+from torchqkern._backends.mps.shader import check_count
 from torchqkern._formats import KV_BLOCK_BYTES, KV_DTYPES
-from torchqkern._mps import arguments, layout
-from torchqkern._mps.attention import Attend, Logits, eights_for
-from torchqkern._mps.layout import padded_rows, with_dense_rows
-from torchqkern._mps.products import Combine, Gate, product_for
-from torchqkern._mps.rows import MAX_RANK, Decode, Hadamard, Write
-from torchqkern._mps.shader import check_count
 from torchqkern._ops.library import ops
 from torchqkern._ops.moe import _FfnArguments
 

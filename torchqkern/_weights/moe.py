@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from torchqkern._functional import not_quantized
 from torchqkern._ops import moe
-from torchqkern._tensor import QuantTensor
+from torchqkern._weights.linear import not_quantized
+from torchqkern._weights.tensor import QuantTensor
 from torchqkern.reference.moe import ACTIVATIONS, ALPHA, LIMIT
 
 GateUp = QuantTensor | tuple[QuantTensor, QuantTensor]

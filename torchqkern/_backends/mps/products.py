@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchqkern import reference
-from torchqkern._formats import lookup
-from torchqkern._mps.layout import UNIT, pack, padded_rows
-from torchqkern._mps.shader import (
+from torchqkern._backends.mps.layout import UNIT, pack, padded_rows
+from torchqkern._backends.mps.shader import (
     ELEMENTS,
     Shader,
     ceil_div,
@@ -20,7 +19,8 @@ from torchqkern._mps.shader import (
     shader,
     type_code,
 )
-from torchqkern._mps.trust import Kernel, Samples
+from torchqkern._backends.mps.trust import Kernel, Samples
+from torchqkern._formats import lookup
 from torchqkern._ops.layout import FLOAT_DTYPES, PANEL_ROWS
 from torchqkern._ops.library import ops
 from torchqkern._ops.tiled import TILE_WEIGHTS

@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from torchqkern._backends.mps.attention import CAUSAL, FLOAT_MAX, MAX_POSITIONS
+from torchqkern._backends.mps.layout import matrix_shape
 from torchqkern._formats import (
     FPX,
     GGML,
@@ -20,8 +22,6 @@ from torchqkern._formats import (
     MAX_HEAD_DIM,
     lookup,
 )
-from torchqkern._mps.attention import CAUSAL, FLOAT_MAX, MAX_POSITIONS
-from torchqkern._mps.layout import matrix_shape
 from torchqkern._ops.layout import FLOAT_DTYPES
 from torchqkern._ops.library import ops
 from torchqkern._ops.moe import _FfnArguments

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchqkern._formats import KV_BLOCK, KV_BLOCK_BYTES, KV_DTYPES, MAX_HEAD_DIM, kv_name
 from torchqkern._ops import attention as kernels
-from torchqkern._tensor import check_dtype, check_plain
+from torchqkern._weights.tensor import check_dtype, check_plain
 
 
 class Encoding(NamedTuple):

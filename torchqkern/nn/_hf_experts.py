@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchqkern._moe import gate_options
+from torchqkern._weights.moe import gate_options
 from torchqkern.nn.experts import QuantExperts, TransformersExperts
 from torchqkern.reference.moe import ACTIVATIONS, activate
 

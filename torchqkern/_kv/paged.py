@@ -8,16 +8,16 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from torchqkern._attention import check_extras, check_head_dim, encoded, logit_options
-from torchqkern._kv_cache import allocate
-from torchqkern._kv_encoding import (
+from torchqkern._kv.attention import check_extras, check_head_dim, encoded, logit_options
+from torchqkern._kv.cache import allocate
+from torchqkern._kv.encoding import (
     cache_device,
     check_floats,
     encodings,
     integer,
     warn_of_lost_gradients,
 )
-from torchqkern._kv_tensor import view
+from torchqkern._kv.tensor import view
 from torchqkern._ops import attention as kernels
 
 

@@ -8,11 +8,10 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from torchqkern import _hf_experts
 from torchqkern._formats import Format, lookup
-from torchqkern._hf_saving import make_saveable
-from torchqkern._tensor import QuantTensor, quantize
-from torchqkern.nn import QuantEmbedding, QuantExperts, QuantLinear
+from torchqkern._weights.tensor import QuantTensor, quantize
+from torchqkern.nn import QuantEmbedding, QuantExperts, QuantLinear, _hf_experts
+from torchqkern.nn._hf_saving import make_saveable
 from torchqkern.nn._module import become
 
 Filter = Callable[[nn.Module, str], bool]

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from torchqkern._tensor import QuantTensor
+from torchqkern._weights.tensor import QuantTensor
 
 _METHOD, _SAVER = "save_pretrained", "_torchqkern_saver"
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from torchqkern import _cuda, _native
-from torchqkern._check import attention, weights
-from torchqkern._check.measures import (
+from torchqkern._backends import cpu, cuda
+from torchqkern._formats import FPX, GGML, KV, KV_DTYPES
+from torchqkern.cli._check import attention, weights
+from torchqkern.cli._check.measures import (
     BF16_ATTENTION_SLACK,
     FFN_SLACK,
     Cases,
@@ -15,7 +16,6 @@ from torchqkern._check.measures import (
     error_bound,
     relative_error,
 )
-from torchqkern._formats import FPX, GGML, KV, KV_DTYPES
 
 __all__ = [
     "BF16_ATTENTION_SLACK",
@@ -80,11 +80,11 @@ def _run_checks(backend: str, device: torch.device) -> Iterator[Result]:
 def run(device: torch.device) -> Iterator[Result]:
     """On a CPU, checks every instruction set that it has; on a GPU, its primitives come first."""
     if device.type == "cuda":
-        for name, passed in _cuda.check_primitives(device):
+        for name, passed in cuda.check_primitives(device):
             yield Result("cuda", name, 1, failures=[] if passed else ["differs from its model"])
     if device.type != "cpu":
         yield from _run_checks(device.type, device)
     else:
-        for isa in _native.cpu_isas():
-            with _native.using_cpu_isa(isa):
+        for isa in cpu.cpu_isas():
+            with cpu.using_cpu_isa(isa):
                 yield from _run_checks(isa, device)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchqkern._mps import ops, trust
+from torchqkern._backends.mps import ops, trust
 
 _CHECKED_ON = (
     "emulation only: Metal has not run on Apple hardware, has not been through Apple's compiler, "

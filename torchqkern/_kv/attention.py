@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchqkern._broadcast import broadcast
 from torchqkern._formats import KV_BLOCK_BYTES, KV_DTYPES
-from torchqkern._kv_encoding import Encoding, check_device, integer
-from torchqkern._kv_tensor import KVTensor
+from torchqkern._kv.broadcast import broadcast
+from torchqkern._kv.encoding import Encoding, check_device, integer
+from torchqkern._kv.tensor import KVTensor
 from torchqkern._ops import attention as kernels
-from torchqkern._tensor import FUNCTION_HANDLERS, QuantTensor, check_plain
+from torchqkern._weights.tensor import FUNCTION_HANDLERS, QuantTensor, check_plain
 from torchqkern.reference.attention import (
     first_position,
     grouped_product,

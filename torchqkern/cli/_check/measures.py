@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchqkern import _cuda
+from torchqkern._backends import cuda
 from torchqkern._ops.layout import FLOAT_DTYPES
 
 # They reach the decode, small-batch and prefill kernels.
@@ -40,7 +40,7 @@ def activation_modes(device: torch.device) -> tuple[str, ...]:
 
 
 def activation_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
-    lacks_bf16 = device.type == "cuda" and _cuda.hooks().level(device.index) == "sm75"
+    lacks_bf16 = device.type == "cuda" and cuda.hooks().level(device.index) == "sm75"
     return (torch.float32, torch.float16) if lacks_bf16 else FLOAT_DTYPES
 
 

@@ -7,7 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchqkern import reference
-from torchqkern._check.measures import (
+from torchqkern._formats import FPX, GGML, lookup
+from torchqkern._ops.layout import FLOAT_DTYPES
+from torchqkern._ops.library import ops
+from torchqkern._weights.linear import linear
+from torchqkern._weights.moe import moe_ffn, moe_matmul
+from torchqkern._weights.tensor import QuantTensor, from_canonical
+from torchqkern.cli._check.measures import (
     FFN_SLACK,
     TOKENS,
     Cases,
@@ -17,12 +23,6 @@ from torchqkern._check.measures import (
     mismatch,
     relative_error,
 )
-from torchqkern._formats import FPX, GGML, lookup
-from torchqkern._functional import linear
-from torchqkern._moe import moe_ffn, moe_matmul
-from torchqkern._ops.layout import FLOAT_DTYPES
-from torchqkern._ops.library import ops
-from torchqkern._tensor import QuantTensor, from_canonical
 from torchqkern.reference.moe import ACTIVATIONS
 
 _OUT_FEATURES = 275  # ragged on purpose

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from torchqkern._formats import KV_DTYPES
-from torchqkern._kv_encoding import Encoding, check_device
-from torchqkern._tensor import QuantTensor, check_dtype, outside_inference_mode
+from torchqkern._kv.encoding import Encoding, check_device
+from torchqkern._weights.tensor import QuantTensor, check_dtype, outside_inference_mode
 
 aten = torch.ops.aten
 

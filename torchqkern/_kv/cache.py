@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from torchqkern._attention import check_extras, check_head_dim, encoded, logit_options
-from torchqkern._kv_encoding import (
+from torchqkern._kv.attention import check_extras, check_head_dim, encoded, logit_options
+from torchqkern._kv.encoding import (
     cache_device,
     check_floats,
     encodings,
     integer,
     warn_of_lost_gradients,
 )
-from torchqkern._kv_tensor import view
+from torchqkern._kv.tensor import view
 from torchqkern._ops import attention as kernels
-from torchqkern._tensor import outside_inference_mode
+from torchqkern._weights.tensor import outside_inference_mode
 
 
 def allocate(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -8,10 +8,17 @@ import torch
 from torch import Tensor
 
 from torchqkern import reference
+from torchqkern._backends.mps.layout import pack, padded_rows
+from torchqkern._backends.mps.shader import (
+    LANES,
+    byte_strides,
+    ceil_div,
+    format_type,
+    shader,
+    type_code,
+)
+from torchqkern._backends.mps.trust import Kernel, Samples
 from torchqkern._formats import KV_BLOCK, KV_BLOCK_BYTES, KV_DTYPES, lookup
-from torchqkern._mps.layout import pack, padded_rows
-from torchqkern._mps.shader import LANES, byte_strides, ceil_div, format_type, shader, type_code
-from torchqkern._mps.trust import Kernel, Samples
 from torchqkern._ops.layout import FLOAT_DTYPES
 from torchqkern._ops.library import ops
 from torchqkern._ops.tiled import TILE_WEIGHTS

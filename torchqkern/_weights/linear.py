@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torchqkern._ops import autograd
-from torchqkern._tensor import QuantTensor
+from torchqkern._weights.tensor import QuantTensor
 
 
 def not_quantized(value: object, name: str) -> TypeError:

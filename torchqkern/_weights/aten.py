@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchqkern._formats import lookup
 from torchqkern._ops.layout import check_device, packed_shape
-from torchqkern._tensor import (
+from torchqkern._weights.tensor import (
     ATEN_HANDLERS,
     QuantTensor,
     check_dtype,

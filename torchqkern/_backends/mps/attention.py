@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchqkern._formats import KV_DTYPES
-from torchqkern._mps.shader import (
+from torchqkern._backends.mps.shader import (
     ELEMENTS,
     Shader,
     byte_strides,
@@ -17,7 +16,8 @@ from torchqkern._mps.shader import (
     shader,
     type_code,
 )
-from torchqkern._mps.trust import Kernel, Samples
+from torchqkern._backends.mps.trust import Kernel, Samples
+from torchqkern._formats import KV_DTYPES
 from torchqkern._ops.library import ops
 from torchqkern.reference.attention import (
     first_position,

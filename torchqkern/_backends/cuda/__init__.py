@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from torchqkern import _cuda_probes
-from torchqkern._cuda_hooks import Hooks
+from torchqkern._backends.cuda import probes
+from torchqkern._backends.cuda.hooks import Hooks
 
-LIBRARY_PATH = Path(__file__).with_name("_C_cuda.abi3.so")
+LIBRARY_PATH = Path(__file__).parent.with_name("_C_cuda.abi3.so")
 _CHECKED_ON = "emulation only: compiled with nvcc, and not yet run or timed on a GPU"
 # A weight says what is missing when it is moved.
 _OPS_WITHOUT_A_WEIGHT = (
@@ -74,5 +74,5 @@ def describe() -> dict[str, Any]:
 
 def check_primitives(device: torch.device) -> list[tuple[str, bool]]:
     """For each primitive that the device has, whether it behaves as the emulator's."""
-    found = _cuda_probes.digests(hooks(), device)
-    return [(name, digest == _cuda_probes.RECORDED[name]) for name, digest in found.items()]
+    found = probes.digests(hooks(), device)
+    return [(name, digest == probes.RECORDED[name]) for name, digest in found.items()]

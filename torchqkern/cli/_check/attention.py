@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from torchqkern import reference
-from torchqkern._check.measures import (
+from torchqkern._formats import KV, KV_DTYPES
+from torchqkern._ops.library import ops
+from torchqkern.cli._check.measures import (
     BF16_ATTENTION_SLACK,
     TOKENS,
     Cases,
@@ -16,8 +18,6 @@ from torchqkern._check.measures import (
     mismatch,
     relative_error,
 )
-from torchqkern._formats import KV, KV_DTYPES
-from torchqkern._ops.library import ops
 
 _KEYS = 601  # ragged on purpose
 # A GPU need not search for its scales exactly as the CPU does.

@@ -1,0 +1,1 @@
+"""Loading and launching the kernels of each device."""

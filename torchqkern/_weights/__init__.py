@@ -1,0 +1,1 @@
+"""QuantTensor, and the functions that multiply by one."""
