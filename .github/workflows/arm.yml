@@ -66,4 +66,4 @@ jobs:
         if: ${{ !cancelled() }}
         run: |
           python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist .
-          python -m zipfile --list dist/*.whl | grep _mps/shaders/matmul.metal
+          python -m zipfile --list dist/*.whl | grep _backends/mps/shaders/linear/matmul.metal

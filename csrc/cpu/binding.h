@@ -4,7 +4,7 @@
 #include "common/checks.h"
 #include "cpu/huge_pages.h"
 #include "cpu/isa.h"
-#include "cpu/multiplier.h"
+#include "cpu/linear/multiplier.h"
 
 namespace tq::cpu {
 

@@ -7,7 +7,7 @@
 #include "common/dtype.h"
 #include "common/formats.h"
 #include "common/gating.h"
-#include "cpu/layout.h"
+#include "cpu/linear/layout.h"
 
 namespace tq::cpu {
 

@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "cpu/huge_pages.h"
-#include "cpu/layout.h"
+#include "cpu/linear/layout.h"
 
 namespace tq::cpu {
 

@@ -1,4 +1,5 @@
-// What torchqkern/_backends/cuda reaches through ctypes, for `check`, tests and tuning. None is public.
+// What torchqkern/_backends/cuda reaches through ctypes, for `check`, tests and tuning. None is
+// public.
 #pragma once
 
 #include <sstream>

@@ -1,5 +1,6 @@
 // Small kernels that each run one primitive of ptx.cuh on given words. Their outputs
-// are recorded in torchqkern/_backends/cuda/probes.py, and both the emulator and `check` must repeat them.
+// are recorded in torchqkern/_backends/cuda/probes.py, and both the emulator and `check` must
+// repeat them.
 #pragma once
 
 #include <cstdint>

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import torchqkern as tq
 from torchqkern.hf import TorchqkernConfig, load_gguf
-from torchqkern.hf._quantizer import loading
+from torchqkern.hf.quantizer import loading
 
 
 def load(folder, format="q4_0", left_out=None, auto=AutoModelForCausalLM, **options):

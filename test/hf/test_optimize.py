@@ -14,7 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import torchqkern as tq
 from torchqkern.cli._check import relative_error
-from torchqkern.hf import QuantCache, _fused, optimize_
+from torchqkern.hf import QuantCache, optimize_
+from torchqkern.hf.decoder import fused as fused_layer
 
 IDS = torch.arange(3, 43).view(2, 20)
 
@@ -28,8 +29,8 @@ def _no_grad():
 @pytest.fixture
 def fused_calls(monkeypatch):
     """Gains an item each time a layer takes the fused pass."""
-    calls, run = [], _fused.Plan.run
-    monkeypatch.setattr(_fused.Plan, "run", lambda *a: calls.append(1) or run(*a))
+    calls, run = [], fused_layer.Plan.run
+    monkeypatch.setattr(fused_layer.Plan, "run", lambda *a: calls.append(1) or run(*a))
     return calls
 
 

@@ -88,7 +88,7 @@ def test_undefined_behaviour_faults(emulator, inside, fault):
 
 
 BARRIERS = [
-    (path.name, number)
+    (path.relative_to(shader.SOURCES).as_posix(), number)
     for path in sorted(shader.SOURCES.rglob("*.*"))
     for number, line in enumerate(path.read_text().splitlines(), 1)
     if re.search(r"group_barrier\(", line)
@@ -98,7 +98,7 @@ BARRIERS = [
 @emulated_only
 @pytest.mark.parametrize(("file", "line"), BARRIERS)
 def test_each_barrier_is_needed_and_no_order_of_threads_matters(emulator, shaders, file, line):
-    assert file == "matmul.metal", "give this test a call that reaches the new barrier"
+    assert file == "linear/matmul.metal", "give this test a call that reaches the new barrier"
     weight, values = random_weight("q8_0", 64, 256)
     x = torch.randn(9, 256)
     first = tq.linear(x, weight)

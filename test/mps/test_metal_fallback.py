@@ -70,7 +70,7 @@ def warnings_of(work):
 
 
 def test_a_shader_that_does_not_compile(spoil):
-    spoil("matvec.metal", "float own = 0.0f;", "float own = undeclared;")
+    spoil("linear/matvec.metal", "float own = 0.0f;", "float own = undeclared;")
     (message,) = warnings_of(multiplies)
     assert "Product(format='q4_0', dtype=torch.float32, tokens=1" in message
     assert "does not compile" in message and "matvec.metal:" in message and "undeclared" in message

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "cpu/isa.h"
-#include "cpu/repack.h"
+#include "cpu/linear/repack.h"
 
 namespace tq::cpu::test {
 

@@ -2,8 +2,8 @@
 // Usage: harness ISA SUITE. Prints the number of cases that it ran.
 #include <algorithm>
 
-#include "cpu/linear.h"
-#include "cpu/moe.h"
+#include "cpu/linear/linear.h"
+#include "cpu/moe/moe.h"
 #include "fixtures.h"
 #include "suites.h"
 

@@ -19,7 +19,7 @@ def _has_simde():
     return subprocess.run(command, input=source, capture_output=True, text=True).returncode == 0
 
 
-DRIVERS = ["isa", "linear", "moe", "multiplier", "repack", "routing"]
+DRIVERS = ["isa", "linear/linear", "linear/multiplier", "linear/repack", "moe/moe", "moe/routing"]
 DRIVERS += ["attention/attention", "attention/kernel_table", "attention/kv_rows", "layer/steps"]
 DRIVERS += ["quantize/fpx", "quantize/quantizer"]
 HARNESS = ["harness", "attention", "layer"]

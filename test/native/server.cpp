@@ -9,8 +9,8 @@
 
 #include "cpu/attention/attention.h"
 #include "cpu/attention/kv_rows.h"
-#include "cpu/linear.h"
-#include "cpu/moe.h"
+#include "cpu/linear/linear.h"
+#include "cpu/moe/moe.h"
 #include "cpu/quantize/quantizer.h"
 #include "fixtures.h"
 

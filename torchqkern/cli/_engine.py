@@ -14,7 +14,7 @@ def speed_up(model: Any, optimize: bool) -> bool:
     """Gives the model what it can take of our attention and `optimize_`; tells if it took both."""
     from torchqkern.hf import optimize_
     from torchqkern.hf._attention import NAME
-    from torchqkern.hf._optimize import MODEL_TYPES
+    from torchqkern.hf.decoder.optimize import MODEL_TYPES
 
     if optimize and model.config.model_type in MODEL_TYPES:
         optimize_(model)

@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     _check_output(output)
     with _models.transformers_ready(args.verbose, args.threads):
         from torchqkern.hf import TorchqkernConfig
-        from torchqkern.hf._quantizer.staging import staged
+        from torchqkern.hf.quantizer.staging import staged
 
         left_out = (args.exclude or []) + ["lm_head"] * args.leave_output_tensor
         config = TorchqkernConfig(args.format, modules_to_not_convert=left_out)

@@ -7,9 +7,9 @@ if find_spec("transformers") is None:
 
 from torchqkern.hf import _attention  # noqa: F401  (registers its functions)
 from torchqkern.hf._cache import QuantCache
-from torchqkern.hf._load import load_gguf, load_gguf_tokenizer
-from torchqkern.hf._optimize import optimize_
-from torchqkern.hf._quantizer.quantizer import TorchqkernConfig, mark_quantized_
+from torchqkern.hf.decoder.optimize import optimize_
+from torchqkern.hf.gguf.load import load_gguf, load_gguf_tokenizer
+from torchqkern.hf.quantizer.quantizer import TorchqkernConfig, mark_quantized_
 
 __all__ = [
     "QuantCache",

@@ -3,7 +3,7 @@
 #include <cfloat>
 #include <cstring>
 
-#include "cpu/layout.h"
+#include "cpu/linear/layout.h"
 #include "cpu/quantize/quantizer.h"
 
 namespace tq::cpu::attention {

@@ -3,7 +3,7 @@
 #include <torch/csrc/stable/library.h>
 
 #include "cpu/layer/parts.h"
-#include "cpu/linear.h"
+#include "cpu/linear/linear.h"
 
 namespace tq::cpu {
 namespace {

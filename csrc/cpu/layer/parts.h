@@ -1,5 +1,5 @@
-// Reads a decoder layer's weights and settings, in the order that torchqkern/hf/_parts.py lists
-// them. Three flat arguments cost less to pass than fifty named ones. Every read is checked.
+// Reads a decoder layer's weights and settings, in the order that torchqkern/hf/decoder/parts.py
+// lists them. Three flat arguments cost less to pass than fifty named ones. Every read is checked.
 #pragma once
 
 #include <span>
@@ -7,7 +7,7 @@
 
 #include "cpu/binding.h"
 #include "cpu/layer/steps.h"
-#include "cpu/moe.h"
+#include "cpu/moe/moe.h"
 
 namespace tq::cpu {
 

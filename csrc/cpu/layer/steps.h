@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "cpu/multiplier.h"
+#include "cpu/linear/multiplier.h"
 
 namespace tq::cpu {
 

@@ -13,8 +13,9 @@ from tiny_models import tiny_model
 
 import torchqkern as tq
 from torchqkern.distributed import _model, shard_
-from torchqkern.hf import QuantCache, _fused, load_gguf, optimize_
-from torchqkern.hf._gguf import model as gguf_model
+from torchqkern.hf import QuantCache, load_gguf, optimize_
+from torchqkern.hf.decoder import fused as fused_layer
+from torchqkern.hf.gguf import model as gguf_model
 
 IDS = torch.arange(3, 27).view(2, 12)
 # Three key heads, and three blocks of features in the MLP: neither splits evenly.
@@ -94,8 +95,8 @@ def test_generate_with_optimize_caches_only_its_own_heads(model_type, optimize_f
     for step in (optimize_, shard_) if optimize_first else (shard_, optimize_):
         step(sharded)
         assert_agree(sharded, whole)
-    calls, run = [], _fused.Plan.run
-    monkeypatch.setattr(_fused.Plan, "run", lambda *a: calls.append(1) or run(*a))
+    calls, run = [], fused_layer.Plan.run
+    monkeypatch.setattr(fused_layer.Plan, "run", lambda *a: calls.append(1) or run(*a))
     cache = QuantCache(sharded.config, "f32", "f32")
     tokens = sharded.generate(IDS, cache=cache, max_new_tokens=4)
     assert_same(tokens, whole.generate(IDS, max_new_tokens=4))

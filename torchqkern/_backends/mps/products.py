@@ -36,8 +36,10 @@ _MATMUL_SIMDGROUPS = 4
 def _product_shader(format: str, dtype: torch.dtype, tokens: int) -> Shader:
     macros = {"format": format_type(format), "input": ELEMENTS[dtype], "tokens": tokens}
     if tokens in _MATVEC_ROWS:
-        return shader("matvec.metal", _MATVEC_SIMDGROUPS, rows=_MATVEC_ROWS[tokens], **macros)
-    return shader("matmul.metal", _MATMUL_SIMDGROUPS, **macros)
+        return shader(
+            "linear/matvec.metal", _MATVEC_SIMDGROUPS, rows=_MATVEC_ROWS[tokens], **macros
+        )
+    return shader("linear/matmul.metal", _MATMUL_SIMDGROUPS, **macros)
 
 
 def _route(ids: Tensor, experts: int, tile_size: int) -> tuple[Tensor, Tensor]:
@@ -46,7 +48,7 @@ def _route(ids: Tensor, experts: int, tile_size: int) -> tuple[Tensor, Tensor]:
     order = ids.new_empty(choices, dtype=torch.int32)
     tiles = ids.new_empty((choices // tile_size + buckets, 3), dtype=torch.int32)
     job = [choices, experts, type_code(ids), tile_size]
-    shader("route.metal", 1).launch((1, buckets, 1), ids, order, tiles, job)
+    shader("moe/route.metal", 1).launch((1, buckets, 1), ids, order, tiles, job)
     return order, tiles
 
 
@@ -163,7 +165,7 @@ class Gate(Kernel):
     def launch(
         self, gate_up: Tensor, activation: str, alpha: float, limit: float, out: Tensor
     ) -> None:
-        gate, (choices, columns) = shader("gate.metal", 2), out.shape
+        gate, (choices, columns) = shader("moe/gate.metal", 2), out.shape
         job, clamping = [columns, ACTIVATIONS.index(activation)], [float(alpha), float(limit)]
         gate.launch((ceil_div(columns, gate.threads), choices, 1), gate_up, out, job, clamping)
 
@@ -183,7 +185,7 @@ class Combine(Kernel):
     """outputs: FP32 (choices, H); ids, weights: (tokens, top_k); y: (tokens, H). All contiguous."""
 
     def launch(self, outputs: Tensor, ids: Tensor, weights: Tensor, y: Tensor) -> None:
-        combine, (tokens, columns) = shader("combine.metal", 2), y.shape
+        combine, (tokens, columns) = shader("moe/combine.metal", 2), y.shape
         job = [columns, ids.shape[1], type_code(ids), type_code(weights), type_code(y)]
         groups = ceil_div(columns, combine.threads), tokens, 1
         combine.launch(groups, outputs, ids, weights, y, job)

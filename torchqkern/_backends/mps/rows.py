@@ -47,7 +47,7 @@ class Decode(Kernel):
         rows, has_scales = out.shape[:-1].numel(), lookup(self.format).is_fpx
         job = [*_layout(data), data.shape[:-1].numel(), rows, out.shape[-1]]
         job += [int(has_scales), type_code(ids), type_code(out)]
-        decode = shader("dequantize.metal", _SIMDGROUPS, format=format_type(self.format))
+        decode = shader("linear/dequantize.metal", _SIMDGROUPS, format=format_type(self.format))
         decode.launch((1, ceil_div(rows, _SIMDGROUPS), 1), data, scales, ids, out, job)
 
     def plain(self, data: Tensor, scales: Tensor | None, ids: Tensor | None, out: Tensor) -> None:

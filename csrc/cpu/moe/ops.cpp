@@ -3,8 +3,8 @@
 
 #include "common/moe_checks.h"
 #include "cpu/binding.h"
-#include "cpu/moe.h"
-#include "cpu/routing.h"
+#include "cpu/moe/moe.h"
+#include "cpu/moe/routing.h"
 
 namespace tq::cpu {
 namespace {

@@ -1,10 +1,10 @@
 // Each token is prepared once, then copied next to the others of each expert that it chose, so that
 // an expert's product is exactly a linear layer's. routing.h explains slots, groups and windows.
-#include "cpu/moe.h"
+#include "cpu/moe/moe.h"
 
 #include <cstring>
 
-#include "cpu/routing.h"
+#include "cpu/moe/routing.h"
 #include "cpu/scratch.h"
 
 namespace tq::cpu {

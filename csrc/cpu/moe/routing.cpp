@@ -1,4 +1,4 @@
-#include "cpu/routing.h"
+#include "cpu/moe/routing.h"
 
 namespace tq::cpu {
 

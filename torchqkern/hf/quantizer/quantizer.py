@@ -14,7 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torchqkern._formats import lookup
 from torchqkern._weights.tensor import QuantTensor, check_dtype
-from torchqkern.hf._quantizer import loading, saving
+from torchqkern.hf.quantizer import loading, saving
 from torchqkern.nn._convert import (
     Filter,
     LayerReport,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torchqkern._gguf.file import is_float
-from torchqkern.hf._gguf.settings import Settings
+from torchqkern.hf.gguf.settings import Settings
 
 # Each holds one divisor for every frequency. Llama 3 has the first, and Phi-3 the other two.
 FACTOR_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")

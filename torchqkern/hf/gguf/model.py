@@ -12,9 +12,9 @@ from torchqkern._gguf import GgufFile
 from torchqkern._gguf.file import has_kernel, is_float
 from torchqkern._weights.tensor import QuantTensor
 from torchqkern.distributed import shard_
-from torchqkern.hf._gguf.config import make_config
-from torchqkern.hf._gguf.sources import Source, find_sources
-from torchqkern.hf._quantizer.quantizer import mark_quantized_
+from torchqkern.hf.gguf.config import make_config
+from torchqkern.hf.gguf.sources import Source, find_sources
+from torchqkern.hf.quantizer.quantizer import mark_quantized_
 from torchqkern.nn import _hf_experts
 from torchqkern.nn._convert import formats_of, hold
 from torchqkern.nn._module import become

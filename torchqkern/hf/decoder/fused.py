@@ -13,7 +13,7 @@ from torch._C import _AutoDispatchBelowAutograd
 
 from torchqkern._kv.attention import attend, logit_options
 from torchqkern.hf._cache import QuantCache, QuantLayer
-from torchqkern.hf._parts import Arguments, NotNative, Parts, Reader
+from torchqkern.hf.decoder.parts import Arguments, NotNative, Parts, Reader
 
 # The ops themselves: the Python objects around them would add a third to a small call.
 _private = torch.ops._torchqkern

@@ -10,7 +10,7 @@
 #include <span>
 #include <vector>
 
-#include "cpu/multiplier.h"
+#include "cpu/linear/multiplier.h"
 
 namespace tq::cpu {
 

@@ -3,7 +3,7 @@
 // A simdgroup takes a bucket, and counts the choices in earlier ones to find its place in `order`.
 // If that place is p, its tiles begin at p / tile size + bucket, which leaves room for every
 // bucket's last, partial tile. A place that no tile needs gets one with no choices.
-#include "routing.h"
+#include "moe/routing.h"
 
 struct Routing {
   long choices, experts, ids_type, tile_size;

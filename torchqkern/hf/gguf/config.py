@@ -7,9 +7,9 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig
 
 from torchqkern._gguf import GgufFile
-from torchqkern.hf._gguf.rope import rope_parameters
-from torchqkern.hf._gguf.settings import Settings
-from torchqkern.hf._gguf.tokenizer import special_ids
+from torchqkern.hf.gguf.rope import rope_parameters
+from torchqkern.hf.gguf.settings import Settings
+from torchqkern.hf.gguf.tokenizer import special_ids
 
 Options = dict[str, Any]
 

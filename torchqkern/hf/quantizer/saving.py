@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from torchqkern._stored import to_plain
 from torchqkern._weights.tensor import QuantTensor
 from torchqkern.distributed._module import ShardedModule
-from torchqkern.hf._quantizer.staging import staged
+from torchqkern.hf.quantizer.staging import staged
 
 # transformers skips a quantization method that it does not know, and gives the layers random
 # weights. It does stop at a `transformers_weights` that names no safetensors file, and quotes it.

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from torchqkern._ops.layout import FLOAT_DTYPES
 from torchqkern.hf._attention import NAME
-from torchqkern.hf._fused import Plan, foreign_module
+from torchqkern.hf.decoder.fused import Plan, foreign_module
 
 MODEL_TYPES = (
     "llama",

@@ -2,8 +2,8 @@
 #include <torch/csrc/stable/library.h>
 
 #include "cpu/binding.h"
-#include "cpu/linear.h"
-#include "cpu/repack.h"
+#include "cpu/linear/linear.h"
+#include "cpu/linear/repack.h"
 
 namespace tq::cpu {
 namespace {

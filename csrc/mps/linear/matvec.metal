@@ -3,8 +3,8 @@
 // A simdgroup takes TQ_ROWS rows and TQ_TOKENS choices. Its lanes take adjacent units, so that they
 // read adjacent bytes, and each uses its 32 activations on all the rows. Codes are summed against
 // activations first and scaled once a run. With ids, TQ_TOKENS is 1.
-#include "product.h"
-#include "routing.h"
+#include "linear/product.h"
+#include "moe/routing.h"
 
 constant constexpr uint kRows = TQ_ROWS;
 constant constexpr uint kTokens = TQ_TOKENS;

@@ -1,7 +1,7 @@
 // y = x · weightᵀ + bias.
 #pragma once
 
-#include "cpu/multiplier.h"
+#include "cpu/linear/multiplier.h"
 
 namespace tq::cpu {
 

@@ -81,7 +81,7 @@ def load_gguf(
             "many models overflow float16, Gemma among them; bfloat16 is as fast", stacklevel=2
         )
     file = _open(path, filename, revision)
-    from torchqkern.hf._gguf.model import load_model
+    from torchqkern.hf.gguf.model import load_model
 
     return load_model(file, dtype, attn_implementation, shard_over)
 
@@ -91,6 +91,6 @@ def load_gguf_tokenizer(
 ) -> PreTrainedTokenizerFast:
     """The tokenizer and chat template of a GGUF file; the arguments are `load_gguf`'s."""
     file = _open(path, filename, revision)
-    from torchqkern.hf._gguf.tokenizer import load_tokenizer
+    from torchqkern.hf.gguf.tokenizer import load_tokenizer
 
     return load_tokenizer(file)

@@ -1,7 +1,7 @@
 // Products with a stack of experts' weights, each token going to `top_k` of them.
 #pragma once
 
-#include "cpu/multiplier.h"
+#include "cpu/linear/multiplier.h"
 
 namespace tq::cpu {
 

@@ -1,4 +1,4 @@
-#include "cpu/repack.h"
+#include "cpu/linear/repack.h"
 
 #include <algorithm>
 #include <cstring>

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from torchqkern._gguf import GgufFile, Stored
 from torchqkern._gguf.file import can_decode
-from torchqkern.hf._gguf.rope import FACTOR_TENSORS
+from torchqkern.hf.gguf.rope import FACTOR_TENSORS
 
 _OUTSIDE_LAYERS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm"}
 _OUTSIDE_LAYERS["lm_head"] = "output"

@@ -6,8 +6,8 @@
 // its 64 columns of x are staged for all four simdgroups. Tokens that a tile lacks are skipped
 // eight at a time, so an expert with few tokens costs little.
 #include "fragment.h"
-#include "product.h"
-#include "routing.h"
+#include "linear/product.h"
+#include "moe/routing.h"
 
 constant constexpr uint kTokens = TQ_TOKENS;
 constant constexpr uint kEights = kTokens / 8;

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "cpu/multiplier.h"
+#include "cpu/linear/multiplier.h"
 
 namespace tq::cpu {
 

@@ -1,6 +1,6 @@
 // Tokens are prepared once, a batch at a time. A task is then one tile of rows by one span of
 // tokens over the whole of K, so no sum is ever split between threads.
-#include "cpu/linear.h"
+#include "cpu/linear/linear.h"
 
 #include <algorithm>
 

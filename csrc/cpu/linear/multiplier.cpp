@@ -1,4 +1,4 @@
-#include "cpu/multiplier.h"
+#include "cpu/linear/multiplier.h"
 
 #include <algorithm>
 #include <cstring>

@@ -1,0 +1,1 @@
+"""The fused forward pass of a decoder layer."""
