@@ -71,8 +71,10 @@ inline void check_query(const Tensor& query, const Stored& key, const Stored& va
 }
 
 // The most positions that a sequence can have.
-inline int64_t paged_capacity(const Tensor& pool, const Tensor& block_table) {
-  return std::min(std::min(block_table.size(1), kMaxPositions) * pool.size(2), kMaxPositions);
+inline int64_t paged_capacity(const Tensor& pool, const Tensor& block_table,
+                              const std::optional<Tensor>& key_mask) {
+  return std::min({std::min(block_table.size(1), kMaxPositions) * pool.size(2), kMaxPositions,
+                   key_mask ? key_mask->size(1) : kMaxPositions});
 }
 
 // This and the next three give the head size.

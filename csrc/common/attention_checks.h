@@ -127,7 +127,7 @@ inline void check_indices(const Tensor& t, const char* name, int64_t rank, const
 }
 
 inline void check_paging(const Tensor& pool, const Tensor& block_table, const Tensor& query_starts,
-                         const Tensor& key_lengths) {
+                         const Tensor& key_lengths, const std::optional<Tensor>& key_mask) {
   TQ_CHECK(pool.size(2) > 0, "key_pool must have a positive block size, got shape ",
            shape_text(pool.sizes()));
   check_indices(block_table, "block_table", 2, "(sequences, blocks)");
@@ -138,6 +138,11 @@ inline void check_paging(const Tensor& pool, const Tensor& block_table, const Te
            " sequences of block_table, query_starts must have one entry more and key_lengths as "
            "many; got ",
            query_starts.size(0), " and ", key_lengths.size(0));
+  if (!key_mask) return;
+  TQ_CHECK(key_mask->scalar_type() == ScalarType::Bool, "key_mask must be bool, got ",
+           key_mask->scalar_type());
+  TQ_CHECK(key_mask->dim() == 2 && key_mask->size(0) == count, "key_mask must have shape (", count,
+           ", positions), a row for each sequence; got ", shape_text(key_mask->sizes()));
 }
 
 // Taken in order of stride, each dimension must step over all that the ones before it span.

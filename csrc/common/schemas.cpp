@@ -32,7 +32,8 @@ STABLE_TORCH_LIBRARY(torchqkern, m) {
   m.def(
       "paged_attention(Tensor query, Tensor key_pool, Tensor value_pool, str key_format, "
       "str value_format, Tensor block_table, Tensor query_starts, Tensor key_lengths, "
-      "Tensor? sinks, float scale, float softcap, int window) -> (Tensor, Tensor)");
+      "Tensor? sinks, float scale, float softcap, int window, Tensor? key_mask=None) "
+      "-> (Tensor, Tensor)");
   m.def("kv_write(Tensor(a!) cache, Tensor rows, str format) -> ()");
   m.def("kv_write_slots(Tensor(a!) pool, Tensor rows, Tensor slots, str format) -> ()");
   m.def("kv_read(Tensor cache, str format, ScalarType dtype) -> Tensor");

@@ -31,6 +31,7 @@ def sound_calls():
     biases, sinks = (torch.ones(4, 128), torch.ones(4, 64)), torch.ones(4)
     ffn = x, ids, ids.float(), *stack[:3] * 3, *biases, 64
     mask, query = torch.ones(4, 3, 5), torch.ones(2, 4, 3, 64)
+    seen = torch.ones(2, 8, dtype=torch.bool)
     return [
         ("pack", torch.ones(4, 36, dtype=torch.uint8), "q4_0", 64),
         ("unpack", matrix[0], *matrix[2:]),
@@ -42,7 +43,7 @@ def sound_calls():
         ("moe_ffn", *ffn, "silu", 1.702, 7.0, None),
         ("moe_ffn", *ffn, "clamped_swiglu", 1.0, 2.0, None),
         ("attention", query, *cache, mask, sinks, 0.1, 0.0, "none", 0),
-        ("paged_attention", torch.ones(3, 4, 64), *cache, *paging, sinks, 0.1, 3.0, 2),
+        ("paged_attention", torch.ones(3, 4, 64), *cache, *paging, sinks, 0.1, 3.0, 2, seen),
         ("kv_write", cache[0][:, :, 1:4], torch.ones(2, 2, 3, 64), "q8_0"),
         ("kv_write_slots", cache[1], torch.ones(2, 2, 8), torch.tensor([0, 9]), "f16"),
         ("kv_read", cache[0], "q8_0", torch.float32),

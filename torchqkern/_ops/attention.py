@@ -112,17 +112,27 @@ def _fake_paged_attention(
     query_starts: Tensor,
     key_lengths: Tensor,
     sinks: Tensor | None,
-    *options: Any,
+    scale: float,
+    softcap: float,
+    window: int,
+    key_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     pools = {"key_pool": key_pool, "value_pool": value_pool}
     _check_device(query, "query", **pools, block_table=block_table, sinks=sinks)
-    _check_device(query, "query", query_starts=query_starts, key_lengths=key_lengths)
+    _check_device(
+        query, "query", query_starts=query_starts, key_lengths=key_lengths, key_mask=key_mask
+    )
     _check_rank(4, **pools)
     _check_rank(3, query=query)
     _check_rank(2, block_table=block_table)
     check_shape(value_pool, "value_pool", (*key_pool.shape[:3], value_pool.shape[3]))
     check_shape(query_starts, "query_starts", (block_table.shape[0] + 1,))
     check_shape(key_lengths, "key_lengths", (block_table.shape[0],))
+    if key_mask is not None:
+        _check_rank(2, key_mask=key_mask)
+        check_shape(key_mask, "key_mask", (block_table.shape[0], key_mask.shape[1]))
+        if key_mask.dtype != torch.bool:
+            raise RuntimeError(f"key_mask must be bool, got {key_mask.dtype}")
     _check_heads(query, key_pool, _head_dim(key_pool, key_format, "key_pool"), sinks)
     return _results(query, _head_dim(value_pool, value_format, "value_pool"))
 

@@ -112,6 +112,7 @@ def paged_attention(
     scale: float,
     softcap: float,
     window: int,
+    key_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each sequence's queries, its newest positions, against the blocks in its row of the table."""
     output = kv_read(value_pool[:1, :1, :1], value_format, query.dtype)
@@ -126,6 +127,7 @@ def paged_attention(
             for pool in (key_pool, value_pool)
         )
         operands = query[own].transpose(0, 1)[None], key, value, key_format, value_format
-        results = attention(*operands, None, sinks, scale, softcap, "lower_right", window)
+        mask = None if key_mask is None else key_mask[n, :length]
+        results = attention(*operands, mask, sinks, scale, softcap, "lower_right", window)
         output[own], logsumexp[own] = (result[0].transpose(0, 1) for result in results)
     return output, logsumexp

@@ -151,8 +151,8 @@ std::vector<Sequence> read_sequences(const Tensor& query, const Tensor& query_st
     TQ_CHECK(end >= start && end <= tokens, "query_starts must rise from 0 to query's ", tokens,
              " tokens, got ", end, " after ", start);
     TQ_CHECK(length >= end - start && length <= capacity, "key_lengths[", n, "] must be from its ",
-             end - start, " queries to the ", capacity, " positions of a row of block_table, got ",
-             length);
+             end - start, " queries to the ", capacity,
+             " positions of a row of block_table and of any key_mask, got ", length);
     sequences[n] = {.queries = end - start,
                     .keys = length,
                     .first_position = length - (end - start),
@@ -191,7 +191,8 @@ std::tuple<Tensor, Tensor> paged_attention_op(const Tensor& query, const Tensor&
                                               const Text& value_format, const Tensor& block_table,
                                               const Tensor& query_starts, const Tensor& key_lengths,
                                               const std::optional<Tensor>& sinks, double scale,
-                                              double softcap, int64_t window) {
+                                              double softcap, int64_t window,
+                                              const std::optional<Tensor>& key_mask) {
   const auto [keys, values] = check_pools(query, key_pool, value_pool, key_format, value_format);
   Call call(query, keys, values, sinks, scale, softcap, Causal::lower_right, window);
   call.problem.query_strides = {byte_stride(call.query, 1), byte_stride(call.query, 0)};
@@ -200,10 +201,18 @@ std::tuple<Tensor, Tensor> paged_attention_op(const Tensor& query, const Tensor&
   check_cpu(block_table, "block_table");
   check_cpu(query_starts, "query_starts");
   check_cpu(key_lengths, "key_lengths");
-  check_paging(key_pool, block_table, query_starts, key_lengths);
-  const int64_t capacity = paged_capacity(key_pool, block_table);
+  if (key_mask) check_cpu(*key_mask, "key_mask");
+  check_paging(key_pool, block_table, query_starts, key_lengths, key_mask);
+  const int64_t capacity = paged_capacity(key_pool, block_table, key_mask);
   std::vector<Sequence> sequences = read_sequences(call.query, query_starts, key_lengths, capacity);
   const std::vector<int64_t> pages = read_pages(block_table, key_pool, window, sequences);
+  if (key_mask) {
+    call.problem.logits.mask_is_boolean = true;
+    call.problem.logits.mask_stride = key_mask->stride(1);
+    for (size_t n = 0; n < sequences.size(); ++n) {
+      sequences[n].mask = bytes_of(*key_mask) + n * key_mask->stride(0);
+    }
+  }
   return call.run(sequences);
 }
 

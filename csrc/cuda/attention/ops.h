@@ -17,7 +17,8 @@ struct Cache {
   int64_t page_stride, head_stride, row_stride;
 };
 
-// Over (batch, query heads, queries). A paged call has no batch.
+// Over (batch, query heads, queries). A paged call's query has no batch; its mask's is the
+// sequences.
 struct Strides {
   int64_t batch, head, query;
 };

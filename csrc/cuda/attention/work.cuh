@@ -176,7 +176,7 @@ struct Work {
                          (n + 1 < a.sequences || end == a.queries) && length >= end - start &&
                          length <= a.keys,
                      "query_starts must rise from 0 to query's tokens, and key_lengths must fit "
-                     "them and block_table");
+                     "them, block_table and any key_mask");
   }
 };
 

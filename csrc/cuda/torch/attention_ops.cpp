@@ -89,7 +89,8 @@ std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, const Tensor& key_po
                                               const Text& value_format, const Tensor& block_table,
                                               const Tensor& query_starts, const Tensor& key_lengths,
                                               const std::optional<Tensor>& sinks, double scale,
-                                              double softcap, int64_t window) {
+                                              double softcap, int64_t window,
+                                              const std::optional<Tensor>& key_mask) {
   const auto [keys, values] = check_pools(query, key_pool, value_pool, key_format, value_format);
   query = with_dense_rows(query);
   Problem problem =
@@ -97,14 +98,18 @@ std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, const Tensor& key_po
   check_beside(query, "query", block_table, "block_table");
   check_beside(query, "query", query_starts, "query_starts");
   check_beside(query, "query", key_lengths, "key_lengths");
-  check_paging(key_pool, block_table, query_starts, key_lengths);
+  if (key_mask) check_beside(query, "query", *key_mask, "key_mask");
+  check_paging(key_pool, block_table, query_starts, key_lengths, key_mask);
   const int64_t sequences = block_table.size(0);
   TQ_CHECK(sequences < kMaxPositions && (sequences > 0 || query.size(0) == 0),
            "block_table must have from 1 to ", kMaxPositions - 1, " sequences for query's ",
            query.size(0), " tokens, got ", sequences);
   problem.query_strides = {0, step(query, 1), step(query, 0)};
   problem.sequences = sequences, problem.queries = query.size(0),
-  problem.keys = paged_capacity(key_pool, block_table);
+  problem.keys = paged_capacity(key_pool, block_table, key_mask);
+  if (key_mask) {
+    problem.mask = {read(*key_mask), {key_mask->stride(0), 0, 0}, key_mask->stride(1), true};
+  }
   problem.paging = {indices_of(block_table), indices_of(query_starts), indices_of(key_lengths),
                     int(key_pool.size(2)), key_pool.size(0)};
   return run(problem, query, sinks);

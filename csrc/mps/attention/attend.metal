@@ -54,7 +54,8 @@ TQ_INLINE float added_to_logit(constant Attention& job, const device uchar* mask
   const int2 sees = visible_keys(job, sequence, row.query);
   if (key < sees.x || key >= sees.y) return -INFINITY;
   if (job.mask_type == kAbsent) return 0.0f;
-  const long index = offset_of(job.mask_strides, sequence, row) + key * job.mask_strides[3];
+  const long index = sequence.index * job.mask_strides[0] + row.head * job.mask_strides[1] +
+                     row.query * job.mask_strides[2] + key * job.mask_strides[3];
   if (job.mask_type == kBool) return mask[index] != 0 ? 0.0f : -INFINITY;
   return load_float(mask, index, job.mask_type);
 }

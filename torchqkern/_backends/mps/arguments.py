@@ -220,7 +220,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> bool:
 
 
 def paged_attention(query: Tensor, key_pool: Tensor, value_pool: Tensor, *rest: Any) -> bool:
-    key_format, value_format, table, starts, lengths, *options = rest
+    key_format, value_format, table, starts, lengths, *options, mask = rest
     return (
         query.dim() == 3
         and _attends(query, key_pool, value_pool, key_format, value_format, *options)
@@ -229,6 +229,7 @@ def paged_attention(query: Tensor, key_pool: Tensor, value_pool: Tensor, *rest: 
         and table.dtype in _INDEX_DTYPES
         and _is_indices(starts, len(table) + 1)
         and _is_indices(lengths, len(table))
+        and (mask is None or (mask.dtype == torch.bool and mask.shape[:-1] == (len(table),)))
         and (len(table) > 0 or len(query) == 0)
     )
 

@@ -61,6 +61,12 @@ def _stored(rows: Tensor, format: str) -> Tensor:
     return rows.to(KV_DTYPES[format]) if format in KV_DTYPES else ops.quantize(rows, format)[0]
 
 
+def _capacity(table: Tensor, pool: Tensor, mask: Tensor | None) -> int:
+    """The most positions that a paged sequence can have."""
+    positions = table.shape[1] * pool.shape[2] if len(pool) else 0
+    return positions if mask is None else min(positions, mask.shape[3])
+
+
 def _plain_dense(
     query: Tensor,
     key: Tensor,
@@ -96,7 +102,7 @@ class Attend(Kernel):
 
     out: (B, Hq, L, Dv) and logsumexp: (B, Hq, L) are contiguous, in some order of their first
     three dimensions. If paged, B is 1, key and value are pools, and the three tensors of indices
-    are given.
+    are given; a mask is then (sequences, Hq, L, positions), and the same for all queries.
     """
 
     dtype: torch.dtype
@@ -127,7 +133,7 @@ class Attend(Kernel):
         tiles = busy_tiles = ceil_div(queries * group, tile_rows)
         if table is not None:
             sequences, width = table.shape
-            keys = min(width * block_size, MAX_POSITIONS) if blocks else 0
+            keys = min(_capacity(table, key, mask), MAX_POSITIONS)
             tiles, busy_tiles = queries * group // tile_rows + sequences, max(tiles, sequences)
 
         attend, simdgroups, slices = _plan(self)
@@ -182,9 +188,10 @@ class Attend(Kernel):
         out.fill_(torch.nan)
         logsumexp.fill_(torch.nan)
         blocks, _, size, _ = key.shape
+        capacity = _capacity(table, key, mask)
         bounds = starts.clamp(0, query.shape[2]).tolist()
-        for n, length in enumerate(lengths.tolist() if blocks else []):
-            if not 0 < bounds[n + 1] - bounds[n] <= length <= table.shape[1] * size:
+        for n, length in enumerate(lengths.tolist()):
+            if not 0 < bounds[n + 1] - bounds[n] <= length <= capacity:
                 continue
             named = table[n, : ceil_div(length, size)]
             held = named.clamp(0, blocks - 1)
@@ -196,7 +203,8 @@ class Attend(Kernel):
                 for pool, format in stored
             )
             own = [t[:, :, bounds[n] : bounds[n + 1]] for t in (query, out, logsumexp)]
-            _plain_dense(own[0], key, value, None, sinks, options, *own[1:])
+            own_mask = None if mask is None else mask[n, None, :, : own[0].shape[2], :length]
+            _plain_dense(own[0], key, value, own_mask, sinks, options, *own[1:])
 
     def samples(self, randn: Callable[..., Tensor]) -> Samples:
         """First with every option and split keys, then with neither."""
@@ -211,7 +219,8 @@ class Attend(Kernel):
         if self.paged:
             table = torch.tensor([[4, 8, 0, 6, 2, 7, 1, 5, 3], [5, 3] + [-1] * 7])
             starts, lengths = torch.tensor([0, 1, queries]), torch.tensor([131, 20])
-            yield query, key, value, None, randn(2), table, starts, lengths, capped, *results
+            seen = (randn(2, 1, 1, 131) > -1).expand(2, 2, queries, 131)
+            yield query, key, value, seen, randn(2), table, starts, lengths, capped, *results
             paging = table[:, :2], starts, torch.tensor([1, 32])
             yield query, key, value, None, None, *paging, bare, *results
             return

@@ -146,9 +146,11 @@ def attention(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def paged_attention(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    sinks, scale, softcap, window = rest[7:]
+    sinks, scale, softcap, window, key_mask = rest[7:]
+    if key_mask is not None:
+        key_mask = key_mask[:, None, None].expand(-1, query.shape[1], len(query), -1)
     options = Logits(scale, softcap, "lower_right", window)
-    return _attend(query, rest[:4], None, sinks, rest[4:7], options)
+    return _attend(query, rest[:4], key_mask, sinks, rest[4:7], options)
 
 
 def kv_write(cache: Tensor, rows: Tensor, format: str) -> None:
