@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 from torch import nn
 
+from torchqkern._architectures import architecture_of
+from torchqkern._architectures.layer import Attention
 from torchqkern._formats import lookup
 from torchqkern._weights.tensor import QuantTensor
 from torchqkern.distributed._agreement import SameTokens, check_same_model
@@ -27,22 +29,6 @@ from torchqkern.nn.linear import QuantLinear
 
 if TYPE_CHECKING:
     from torchqkern.distributed._collectives import Group
-
-# transformers' models whose attention and MLP are known to run on a share of their heads and
-# features. Any other layer gathers its output, which is right for any code that calls it.
-PAIRED_MODELS = (
-    "gemma2",
-    "gemma3",
-    "granitemoe",
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen2_moe",
-    "qwen3",
-    "qwen3_moe",
-)
-_PAIRED_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in PAIRED_MODELS}
 
 
 def _replace(layer: nn.Module, part: ShardedModule) -> None:
@@ -85,13 +71,13 @@ class _Sharder:
             return f"fewer {'rows' if weights[0].dim() == 2 else 'experts'} than ranks"
         return None
 
-    def pair(self, block: Any, firsts: list[str], last: str, units: int) -> list[int] | None:
-        """Splits the outputs of `firsts` and the input of `last` alike, for one all-reduce in all.
+    def pair(self, block: Any, names: list[str], units: int) -> list[int] | None:
+        """Splits the last layer's input as the others' outputs, for one all-reduce in all.
 
         Each layer's features make `units` equal runs that stay whole. Gives each rank's count of
         them, or None if the block cannot be split so.
         """
-        layers = [getattr(block, name) for name in [*firsts, last]]
+        layers = [getattr(block, name) for name in names]
         *columns, row = layers
         if any(type(m) is not QuantLinear or self.obstacle(m) for m in layers):
             return None
@@ -109,24 +95,26 @@ class _Sharder:
         _replace(row, RowParallelLinear(row, self.group, sizes=sizes, input_is_parallel=True))
         return shares
 
-    def attention(self, block: Any) -> None:
+    def attention(self, block: Any, part: Attention) -> None:
         """A key head and its query heads stay together, so each rank caches only its own."""
         units = block.config.num_key_value_heads
-        if shares := self.pair(block, ["q_proj", "k_proj", "v_proj"], "o_proj", units):
+        if shares := self.pair(block, [*part.projections, part.output], units):
             heads = shares[self.rank]
             block._own_heads = heads * block.num_key_value_groups, heads  # for optimize_
-            for child in block.children():
-                if not isinstance(child, ShardedModule):
-                    _sum_gradients(self.group, child)
-                    # Loading with assign=True brings new parameters, which have no hooks.
-                    child.register_load_state_dict_post_hook(partial(_sum_gradients, self.group))
+            for norm in filter(None, (part.query_norm, part.key_norm)):
+                child = getattr(block, norm.module)
+                _sum_gradients(self.group, child)
+                # Loading with assign=True brings new parameters, which have no hooks.
+                child.register_load_state_dict_post_hook(partial(_sum_gradients, self.group))
 
     def visit(self, module: Any) -> None:
-        if type(module).__module__ in _PAIRED_MODULES:
-            if hasattr(module, "o_proj"):
-                self.attention(module)
-            elif type(down := getattr(module, "down_proj", None)) is QuantLinear:
-                self.pair(module, ["gate_proj", "up_proj"], "down_proj", down.in_features)
+        known = architecture_of(module)
+        part = known.sharded.get(type(module).__qualname__) if known else None
+        if isinstance(part, Attention):
+            self.attention(module, part)
+        elif part is not None:
+            if type(down := getattr(module, part.down)) is QuantLinear:
+                self.pair(module, [*part.projections, part.down], down.in_features)
         elif isinstance(module, QuantLinear | QuantExperts) and not self.obstacle(module):
             split: Any = (
                 ColumnParallelLinear if isinstance(module, QuantLinear) else ParallelExperts

@@ -12,7 +12,7 @@ from support import assert_near, assert_same
 from tiny_models import tiny_model
 
 import torchqkern as tq
-from torchqkern.distributed import _model, shard_
+from torchqkern.distributed import shard_
 from torchqkern.hf import QuantCache, load_gguf, optimize_
 from torchqkern.hf.decoder import fused as fused_layer
 from torchqkern.hf.gguf import model as gguf_model
@@ -40,10 +40,6 @@ def assert_gradients_agree(sharded, whole):
     for name, parameter in sharded.named_parameters():
         if parameter.requires_grad and not name.endswith("bias"):
             assert_near(parameter.grad, whole.get_parameter(name).grad, slack=10)
-
-
-def test_every_paired_architecture_is_tested():
-    assert set(_model.PAIRED_MODELS) <= {name.removesuffix("_text") for name in MODELS}
 
 
 @pytest.mark.parametrize("model_type", MODELS)

@@ -1,0 +1,103 @@
+"""What a decoder layer computes, and where transformers' module keeps each weight and setting.
+
+    x += residual_scale * after_attention(attention(before_attention(x)))
+    x += residual_scale * after_feed_forward(feed_forward(before_feed_forward(x)))
+
+A `Name` is that of an attribute, a parameter or a child. A part's `module` is a child of the module
+that holds the part, and its other names are attributes of that child. Settings are named and not
+copied, since a user may change them on the module at any time.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Name = str
+
+
+@dataclass(frozen=True)
+class Norm:
+    """x / rms(x) * (offset + weight), over the last dimension."""
+
+    module: Name
+    eps: Name = "variance_epsilon"
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Turns each head's first features, as many as the model's (cos, sin) have."""
+
+    pairs: Literal["halves"] = "halves"  # feature i turns with feature i + width / 2
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Grouped-query attention. The mask that the model passes in holds its window."""
+
+    module: Name = "self_attn"
+    projections: tuple[Name, ...] = ("q_proj", "k_proj", "v_proj")  # or one, of all their rows
+    output: Name = "o_proj"
+    query_norm: Norm | None = None  # of each head, before RoPE
+    key_norm: Norm | None = None
+    rope: Rope = Rope()
+    index: Name = "layer_idx"  # in the cache
+    head_dim: Name = "head_dim"
+    scale: Name = "scaling"
+    softcap: Name | None = None
+    dropout: Name = "attention_dropout"
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """down(activation(gate(x)) * up(x))."""
+
+    module: Name = "mlp"
+    projections: tuple[Name, ...] = ("gate_proj", "up_proj")  # or one, with the gate's rows first
+    down: Name = "down_proj"
+    activation: Name = "act_fn"
+
+
+@dataclass(frozen=True)
+class Router:
+    """The `top_k` largest of softmax(weight @ x), which `normalize` makes add up to 1."""
+
+    module: Name = "gate"
+    top_k: Name = "top_k"
+    normalize: Name | Literal[True] = True
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The routed experts' weighted sum, plus sigmoid(shared_gate(x)) * shared(x)."""
+
+    module: Name = "mlp"
+    router: Router = Router()
+    experts: Name = "experts"
+    shared: Mlp | None = None
+    shared_gate: Name | None = None
+    jitter: Name | None = None  # noise on the input, in training mode
+
+
+@dataclass(frozen=True)
+class Layer:
+    before_attention: Norm = Norm("input_layernorm")
+    attention: Attention = Attention()
+    after_attention: Norm | None = None
+    before_feed_forward: Norm = Norm("post_attention_layernorm")
+    feed_forward: Mlp | Mixture = Mlp()
+    after_feed_forward: Norm | None = None
+    residual_scale: Name | None = None
+    dropouts: tuple[Name, ...] = ()  # nn.Dropout children, on what is added to x
+
+
+# What transformers' ACT2FN makes, by module and class, under moe_ffn's names.
+_ACTIVATIONS = {
+    ("torch.nn.modules.activation", "SiLU"): "silu",
+    ("transformers.activations", "SiLUActivation"): "silu",
+    ("transformers.activations", "GELUTanh"): "gelu_tanh",
+}
+
+
+def activation_of(module: object) -> str | None:
+    """What the module that `Mlp.activation` names computes, if it is known."""
+    return _ACTIVATIONS.get((type(module).__module__, type(module).__qualname__))
