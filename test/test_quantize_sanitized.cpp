@@ -3,7 +3,7 @@
 #include <random>
 #include <vector>
 
-#include "cpu/quantize/encode_blocks.h"
+#include "cpu/quantize/kernels/encode_blocks.h"
 #include "cpu/quantize/quantizer.h"
 
 namespace {

@@ -12,7 +12,7 @@ from torchqkern._formats import FPX, GGML
 def test_quantizers_are_clean_under_sanitizers(tmp_path):
     sources = [
         Path(__file__).with_suffix(".cpp"),
-        CSRC / "cpu/kernels/quantize.cpp",
+        CSRC / "cpu/quantize/kernels/encode_blocks.cpp",
         CSRC / "cpu/quantize/fpx.cpp",
         CSRC / "cpu/quantize/quantizer.cpp",
     ]

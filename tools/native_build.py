@@ -19,7 +19,7 @@ from tools import cpu_isas, cuda_toolkit
 
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
-KERNELS = CSRC / "cpu" / "kernels"
+KERNELS = sorted((CSRC / "cpu").glob("**/kernels/*.cpp"))
 BUILD = ROOT / "build" / "native"
 
 CXX = shlex.split(os.environ.get("CXX", "c++"))
@@ -70,26 +70,25 @@ def torch_link_flags() -> list[str]:
 
 
 def kernel_units(isa: str, command: list[str]) -> list[Unit]:
-    return [Unit(source, command, f".{isa}") for source in sorted(KERNELS.rglob("*.cpp"))]
+    return [Unit(source, command, f".{isa}") for source in KERNELS]
 
 
 def _cpu_library() -> Library:
-    """Sources under csrc/cpu/kernels are compiled once per instruction set, the rest once."""
+    """Sources in a folder named kernels are compiled once per instruction set, the rest once."""
     sources = [*(CSRC / "common").rglob("*.cpp"), *(CSRC / "cpu").rglob("*.cpp")]
-    units = [Unit(s, _host_command()) for s in sorted(sources) if KERNELS not in s.parents]
+    units = [Unit(s, _host_command()) for s in sorted(sources) if s not in KERNELS]
     for isa, flags in cpu_isas.compiler_flags(CXX).items():
         units += kernel_units(isa, [*CXX, *CXX_FLAGS, *flags])
     return Library("_C", units, torch_link_flags())
 
 
 def cuda_units(host: list[str], nvcc: list[str]) -> list[Unit]:
-    """Sources under csrc/cuda/instances are compiled once per FPx width, the rest once."""
+    """FPx's instances are compiled once per width, the rest once."""
     cuda = CSRC / "cuda"
-    per_width = sorted((cuda / "instances").glob("*.cu"))
+    per_width = cuda / "linear/fpx/instances.cu"
     units = [Unit(source, host) for source in sorted(cuda.rglob("*.cpp"))]
-    units += [Unit(source, nvcc) for source in sorted(set(cuda.rglob("*.cu")) - set(per_width))]
-    for source in per_width:
-        units += [Unit(source, [*nvcc, f"-DTQ_BITS={bits}"], f".{bits}") for bits in FPX_WIDTHS]
+    units += [Unit(source, nvcc) for source in sorted(set(cuda.rglob("*.cu")) - {per_width})]
+    units += [Unit(per_width, [*nvcc, f"-DTQ_BITS={bits}"], f".{bits}") for bits in FPX_WIDTHS]
     return units
 
 

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "common/checks.h"
-#include "common/kv_formats.h"
+#include "formats/kv_formats.h"
 
 namespace tq {
 

@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "common/dtype.h"
-#include "common/formats.h"
 #include "common/text.h"
+#include "formats/formats.h"
 
 // Raises RuntimeError in Python, with the arguments after `condition` streamed into its message.
 #define TQ_CHECK(condition, ...)   \

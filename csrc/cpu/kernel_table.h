@@ -1,13 +1,13 @@
 // What an instruction set offers to the drivers. This is the whole boundary between code that is
-// compiled once and the code in kernels/, which is compiled once per instruction set.
+// compiled once and the code in folders named kernels, which is compiled once per instruction set.
 #pragma once
 
 #include <cstdint>
 
 #include "common/dtype.h"
-#include "common/formats.h"
 #include "common/gating.h"
 #include "cpu/linear/layout.h"
+#include "formats/formats.h"
 
 namespace tq::cpu {
 

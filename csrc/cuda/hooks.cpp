@@ -15,7 +15,7 @@ WeightShape shape_of(const char* format_name, int rows, int columns) {
   throw std::runtime_error(std::string(format_name) + " is no format");
 }
 
-void write_plan(std::ostream& out, const Plan& plan) {
+void write_plan(std::ostream& out, const MatmulPlan& plan) {
   const Tiling& t = kTilings[plan.tiling];
   out << plan.tiling << ' ' << plan.splits << ' ' << (t.engine == Engine::mma ? "mma" : "wgmma")
       << ' ' << t.tokens << ' ' << t.rows() << '\n';
@@ -36,7 +36,7 @@ void write_plan(std::ostream& out, const attention::Plan& plan) {
 
 // A negative tiling gives the choice back to the planner.
 TQ_EXPORT void tq_cuda_force_plan(int tiling, int splits) {
-  forced_plan() = tiling < 0 ? std::nullopt : std::optional(Plan{tiling, splits});
+  forced_plan() = tiling < 0 ? std::nullopt : std::optional(MatmulPlan{tiling, splits});
 }
 
 // A line for the planner's choice, then one for each plan that the device can run.
@@ -48,7 +48,8 @@ TQ_EXPORT const char* tq_cuda_plans(int index, const char* format, int rows, int
     write_plan(out, choose_plan(device, shape, tokens));
     for (int tiling = 0; tiling < kTilingCount; ++tiling) {
       for (int splits = 1; splits <= kMaxSplits; ++splits) {
-        if (is_possible({tiling, splits}, device, shape)) write_plan(out, Plan{tiling, splits});
+        if (is_possible({tiling, splits}, device, shape))
+          write_plan(out, MatmulPlan{tiling, splits});
       }
     }
   });

@@ -20,7 +20,7 @@ from native_flags import (
     every_isa,
 )
 
-from tools.native_build import CSRC, CXX
+from tools.native_build import CSRC, CXX, KERNELS
 from torchqkern._backends import cpu
 
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread"]
@@ -32,8 +32,8 @@ COMPILE = [*CXX, "-std=c++20", *NO_INLINING, f"-I{CSRC}", *SANITIZE, "-c"]
 def build(tmp_path_factory):
     folder = tmp_path_factory.mktemp("native")
     units = {
-        f"{source.parent.name}_{source.stem}.{isa}.o": [source, *flags]
-        for source in sorted(CSRC.glob("cpu/kernels/**/*.cpp"))
+        f"{source.parents[1].name}_{source.stem}.{isa}.o": [source, *flags]
+        for source in KERNELS
         for isa, flags in COMPILER_FLAGS.items()
     }
     units |= {f"{Path(name).name}.o": [CSRC / f"cpu/{name}.cpp"] for name in DRIVERS}

@@ -1,4 +1,4 @@
-"""The tables of weight and KV formats; csrc/common/formats.h is their C++ side."""
+"""The tables of weight and KV formats; csrc/formats/formats.h is their C++ side."""
 
 from dataclasses import dataclass
 

@@ -1,10 +1,10 @@
 // What an instruction set offers to the attention and KV drivers: the boundary between this folder,
-// which is compiled once, and kernels/attention/, which is compiled once per instruction set.
+// which is compiled once, and its kernels/, which is compiled once per instruction set.
 #pragma once
 
 #include <cstdint>
 
-#include "common/kv_formats.h"
+#include "formats/kv_formats.h"
 
 namespace tq::cpu::attention {
 

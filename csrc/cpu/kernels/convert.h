@@ -1,7 +1,7 @@
 // Moves activations between their own type and FP32.
 #pragma once
 
-#include "cpu/kernels/block.h"
+#include "cpu/formats/common/block.h"
 
 namespace tq::TQ_ISA {
 

@@ -1,9 +1,9 @@
 // This instruction set's kernel table.
 #include "cpu/kernel_table.h"
 #include "cpu/kernels/convert.h"
-#include "cpu/kernels/dots.h"
-#include "cpu/kernels/gating.h"
-#include "cpu/quantize/encode_blocks.h"
+#include "cpu/layer/kernels/dots.h"
+#include "cpu/moe/kernels/gating.h"
+#include "cpu/quantize/kernels/encode_blocks.h"
 
 namespace tq::TQ_ISA {
 

@@ -1,8 +1,9 @@
 // Vector types of the instruction set's width, and what can be said of them in plain C++.
 //
-// Everything in kernels/ is compiled once per instruction set, into the namespace tq::TQ_ISA. It
-// must not call inline functions from outside that namespace, the standard library's included: the
-// linker would keep one copy for all, perhaps the one with the widest instructions.
+// Everything in cpu/formats/ and in a folder named kernels is compiled once per instruction set,
+// into the namespace tq::TQ_ISA. It must not call inline functions from outside that namespace, the
+// standard library's included: the linker would keep one copy for all, perhaps the one with the
+// widest instructions.
 #pragma once
 
 #include <cstdint>

@@ -13,7 +13,7 @@
 
 #include <cstdint>
 
-#include "common/formats.h"
+#include "formats/formats.h"
 
 namespace tq::cpu {
 

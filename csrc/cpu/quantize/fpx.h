@@ -1,7 +1,7 @@
 // The encoder of the FPx formats.
 #pragma once
 
-#include "common/formats.h"
+#include "formats/formats.h"
 
 namespace tq {
 

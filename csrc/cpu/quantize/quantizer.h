@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "common/dtype.h"
-#include "common/formats.h"
+#include "formats/formats.h"
 
 namespace tq {
 

@@ -3,7 +3,7 @@
 
 #include "cuda/attention/formats.h"
 #include "cuda/elements.cuh"
-#include "cuda/ggml/bytes.cuh"
+#include "cuda/formats/common/bytes.cuh"
 
 namespace tq::cuda::attention {
 

@@ -1,4 +1,4 @@
-// Quantizes one block of a KV row in eight lanes, by the search of csrc/cpu/quantize/fit.h.
+// Quantizes one block of a KV row in eight lanes, by the search of csrc/cpu/quantize/kernels/fit.h.
 //
 // The search rounds the block at several starting scales, and solves each for its best scale by
 // least squares. The lanes each try their share of the starts, so a token waits for one or two.

@@ -2,8 +2,8 @@
 // no kernel is compiled once for each format, let alone for each pairing.
 #pragma once
 
-#include "common/kv_formats.h"
-#include "cuda/ggml/formats.h"
+#include "cuda/formats/common/layout.h"
+#include "formats/kv_formats.h"
 
 namespace tq::cuda::attention {
 

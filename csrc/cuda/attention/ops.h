@@ -1,10 +1,10 @@
 // Attention and the operations around a KV cache, on plain device pointers. None waits.
 #pragma once
 
-#include "common/kv_formats.h"
 #include "cuda/device.h"
 #include "cuda/indices.h"
 #include "cuda/scratch.h"
+#include "formats/kv_formats.h"
 
 namespace tq::cuda::attention {
 

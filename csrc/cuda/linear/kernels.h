@@ -19,7 +19,7 @@ struct Kernels {
 
 const Kernels& kernels_of(const Format& format);
 
-// Each width is compiled on its own, from instances/fpx.cu, so that they build in parallel.
+// Each width is compiled on its own, from fpx/instances.cu, so that they build in parallel.
 template <int Bits>
 Kernels fpx_kernels();
 

@@ -38,13 +38,13 @@ fpx::Decoder decoder_of(const Format& format, DType dtype) {
   return fpx::Decoder::of(format, dtype == DType::bf16 ? DType::bf16 : DType::f16);
 }
 
-bool is_clustered(const Device& device, const Plan& plan) {
+bool is_clustered(const Device& device, const MatmulPlan& plan) {
   return plan.splits > 1 && device.level >= Level::sm90;
 }
 
 // All but where the results go.
 Matmul matmul_of(const Device& device, const Weight& weight, const Operand& x, const Routes& routes,
-                 const Plan& plan) {
+                 const MatmulPlan& plan) {
   return {.x = x.data,
           .packed = weight.packed,
           .x_row_bytes = x.row_bytes,
@@ -112,10 +112,10 @@ Operand operand_of(const Queue& queue, Scratch& scratch, const OperandKind& kind
                        columns);
 }
 
-Plan plan_product(const Device& device, const WeightShape& shape, const OperandKind& kind,
-                  int tokens, int groups) {
+MatmulPlan plan_product(const Device& device, const WeightShape& shape, const OperandKind& kind,
+                        int tokens, int groups) {
   if (kind.dtype == DType::f32) return {0, 1};
-  const std::optional<Plan>& forced = forced_plan();
+  const std::optional<MatmulPlan>& forced = forced_plan();
   if (!forced) return remembered_plan(device, shape, tokens * kind.terms, groups);
   if (!is_possible(*forced, device, shape)) {
     throw std::runtime_error("the forced plan does not fit this device and weight");
@@ -123,12 +123,12 @@ Plan plan_product(const Device& device, const WeightShape& shape, const OperandK
   return *forced;
 }
 
-int group_capacity(const Plan& plan, const OperandKind& kind) {
+int group_capacity(const MatmulPlan& plan, const OperandKind& kind) {
   return kind.dtype == DType::f32 ? kFp32Tokens : kTilings[plan.tiling].tokens / kind.terms;
 }
 
 Sums multiply(const Queue& queue, Scratch& scratch, const Weight& weight, const Operand& x,
-              const Routes& routes, const Plan& plan, const Bias& bias) {
+              const Routes& routes, const MatmulPlan& plan, const Bias& bias) {
   Matmul m = matmul_of(queue.device, weight, x, routes, plan);
   const int parts = m.clustered ? 1 : m.splits, stride = m.row_tiles * kTileRows;
   const int64_t part_stride = int64_t{m.tokens} * stride;
@@ -151,7 +151,7 @@ void linear(const Queue& queue, Scratch& scratch, const Linear& op) {
   if (shape.rows == 0) return;
   const auto run = [&](int64_t first, int tokens) {
     const Routes routes{tokens};
-    const Plan plan = plan_product(queue.device, shape, kind, tokens);
+    const MatmulPlan plan = plan_product(queue.device, shape, kind, tokens);
     const Operand x =
         operand_of(queue, scratch, kind, routes, row_at(op.x, first, shape.columns, op.dtype),
                    op.dtype, shape.columns, 1);

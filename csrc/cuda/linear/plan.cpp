@@ -22,8 +22,8 @@ constexpr double kOutputCycles = 0.08;  // for each sum that a block shares and 
 constexpr double kClusterCycles = 1000;
 constexpr double kSecondKernelCycles = 4000;
 
-double estimate_cycles(const Plan& plan, const Device& device, const WeightShape& shape, int tokens,
-                       int groups) {
+double estimate_cycles(const MatmulPlan& plan, const Device& device, const WeightShape& shape,
+                       int tokens, int groups) {
   const Tiling& t = kTilings[plan.tiling];
   const TileBytes bytes = tile_bytes(shape.format);
   const bool clustered = plan.splits > 1 && device.level >= Level::sm90;
@@ -62,7 +62,7 @@ double estimate_cycles(const Plan& plan, const Device& device, const WeightShape
 
 }  // namespace
 
-bool is_possible(const Plan& plan, const Device& device, const WeightShape& shape) {
+bool is_possible(const MatmulPlan& plan, const Device& device, const WeightShape& shape) {
   if (plan.tiling < 0 || plan.tiling >= kTilingCount) return false;
   if (plan.splits < 1 || plan.splits > std::clamp(shape.column_tiles(), 1, kMaxSplits))
     return false;
@@ -78,8 +78,8 @@ bool is_possible(const Plan& plan, const Device& device, const WeightShape& shap
              device.shared_bytes;
 }
 
-Plan choose_plan(const Device& device, const WeightShape& shape, int tokens, int groups) {
-  Plan best{};
+MatmulPlan choose_plan(const Device& device, const WeightShape& shape, int tokens, int groups) {
+  MatmulPlan best{};
   double least = INFINITY;
   for (int tiling = 0; tiling < kTilingCount; ++tiling) {
     // With two full waves of blocks, the last one's idle time is less than a split would cost.
@@ -87,7 +87,7 @@ Plan choose_plan(const Device& device, const WeightShape& shape, int tokens, int
     const bool full =
         double(t.blocks(tokens, shape.rows)) * groups >= 2 * t.resident * device.multiprocessors;
     for (int splits = 1; splits <= (full ? 1 : kMaxSplits); ++splits) {
-      const Plan plan{tiling, splits};
+      const MatmulPlan plan{tiling, splits};
       if (!is_possible(plan, device, shape)) continue;
       const double cycles = estimate_cycles(plan, device, shape, tokens, groups);
       if (cycles < least) best = plan, least = cycles;
@@ -97,9 +97,9 @@ Plan choose_plan(const Device& device, const WeightShape& shape, int tokens, int
   return best;
 }
 
-Plan remembered_plan(const Device& device, const WeightShape& shape, int tokens, int groups) {
+MatmulPlan remembered_plan(const Device& device, const WeightShape& shape, int tokens, int groups) {
   constexpr size_t kMostPlans = 1024;
-  thread_local std::map<std::array<int, 6>, Plan> plans;
+  thread_local std::map<std::array<int, 6>, MatmulPlan> plans;
   const std::array key{device.index, int(shape.format.id), shape.rows, shape.columns, tokens,
                        groups};
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
@@ -107,8 +107,8 @@ Plan remembered_plan(const Device& device, const WeightShape& shape, int tokens,
   return plans[key] = choose_plan(device, shape, tokens, groups);
 }
 
-std::optional<Plan>& forced_plan() {
-  thread_local std::optional<Plan> plan;
+std::optional<MatmulPlan>& forced_plan() {
+  thread_local std::optional<MatmulPlan> plan;
   return plan;
 }
 

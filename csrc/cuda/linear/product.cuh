@@ -65,13 +65,13 @@ Operand operand_of(const Queue& queue, Scratch& scratch, const OperandKind& kind
                    const Routes& routes, const void* x, DType dtype, int columns, int sharing);
 
 // For `groups` groups of `tokens` positions each.
-Plan plan_product(const Device& device, const WeightShape& shape, const OperandKind& kind,
-                  int tokens, int groups = 1);
+MatmulPlan plan_product(const Device& device, const WeightShape& shape, const OperandKind& kind,
+                        int tokens, int groups = 1);
 // The most positions in a group.
-int group_capacity(const Plan& plan, const OperandKind& kind);
+int group_capacity(const MatmulPlan& plan, const OperandKind& kind);
 
 Sums multiply(const Queue& queue, Scratch& scratch, const Weight& weight, const Operand& x,
-              const Routes& routes, const Plan& plan, const Bias& bias);
+              const Routes& routes, const MatmulPlan& plan, const Bias& bias);
 
 // y: (slots, rows); zeros for a slot with no expert.
 void write_sums(const Queue& queue, const Sums& sums, const Routes& routes, void* y, DType dtype);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/elements.cuh"
-#include "cuda/fpx/decode.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/linear/fpx/decode.cuh"
 
 namespace tq::cuda {
 

@@ -5,9 +5,9 @@
 
 #include <cstdint>
 
-#include "common/formats.h"
 #include "cuda/device.h"
-#include "cuda/ggml/formats.h"
+#include "cuda/formats/common/layout.h"
+#include "formats/formats.h"
 
 namespace tq::cuda {
 

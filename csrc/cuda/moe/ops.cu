@@ -79,11 +79,11 @@ class Window {
         is_sorted_(!is_unsorted(tokens, routes_.slots, experts) && routes_.slots > 0) {}
 
   // Experts are not equally busy, so a block gets room for half as many slots again as the mean.
-  Plan plan(const Weight& weight, const OperandKind& kind) {
+  MatmulPlan plan(const Weight& weight, const OperandKind& kind) {
     const int groups =
         std::max(is_sorted_ ? std::min(routes_.experts, routes_.slots) : routes_.slots, 1);
     const int mean = std::max(ceil_div(routes_.slots, groups), 1);
-    const Plan plan =
+    const MatmulPlan plan =
         plan_product(device_, weight.shape, kind, mean + std::min(mean / 2, 32), groups);
     capacity_ = std::min(capacity_, group_capacity(plan, kind));
     return plan;
@@ -116,7 +116,7 @@ void moe_matmul(const Queue& queue, Scratch& scratch, const MoeMatmul& op) {
   for_each_window(
       scratch, op.choices.tokens, top_k * slot_bytes(shape, kind), [&](int64_t first, int tokens) {
         Window window(queue.device, op.choices, shape.matrices, first, tokens);
-        const Plan plan = window.plan(op.weight, kind);
+        const MatmulPlan plan = window.plan(op.weight, kind);
         const Routes routes = window.route(queue, scratch);
         const void* rows = row_at(op.x, first * top_k / sharing, shape.columns, op.dtype);
         const Operand x =
@@ -140,9 +140,9 @@ void moe_ffn(const Queue& queue, Scratch& scratch, const MoeFfn& op) {
 
   for_each_window(scratch, op.choices.tokens, top_k * bytes, [&](int64_t first, int tokens) {
     Window window(queue.device, op.choices, op.down.shape.matrices, first, tokens);
-    const Plan gate_plan = window.plan(op.gate, gate_kind),
-               up_plan = window.plan(up_weight, up_kind),
-               down_plan = window.plan(op.down, down_kind);
+    const MatmulPlan gate_plan = window.plan(op.gate, gate_kind),
+                     up_plan = window.plan(up_weight, up_kind),
+                     down_plan = window.plan(op.down, down_kind);
     const Routes routes = window.route(queue, scratch);
     const auto operand = [&](const OperandKind& kind) {
       return operand_of(queue, scratch, kind, routes, row_at(op.x, first, hidden, op.dtype),

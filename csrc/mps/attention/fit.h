@@ -1,7 +1,7 @@
 // The search for the scale, and the offset, of a block of 32 numbers.
 //
-// It is the CPU's search (csrc/cpu/quantize/fit.h), step for step, so that a cache holds the same
-// bytes on both. Here 16 lanes share a block, and each tries one of the starting points.
+// It is the CPU's search (csrc/cpu/quantize/kernels/fit.h), step for step, so that a cache holds
+// the same bytes on both. Here 16 lanes share a block, and each tries one of the starting points.
 #pragma once
 
 #include "elements.h"

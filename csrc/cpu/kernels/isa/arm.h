@@ -3,7 +3,7 @@
 
 #include <arm_neon.h>
 
-#include "cpu/kernels/scheme.h"
+#include "cpu/formats/common/scheme.h"
 #include "cpu/kernels/vector.h"
 
 namespace tq::TQ_ISA {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "cpu/kernels/scheme.h"
+#include "cpu/formats/common/scheme.h"
 #include "cpu/kernels/vector.h"
 
 namespace tq::avx2 {

@@ -2,7 +2,7 @@
 // provide: the others have the same names with the same meanings.
 #pragma once
 
-#include "cpu/kernels/scheme.h"
+#include "cpu/formats/common/scheme.h"
 #include "cpu/kernels/vector.h"
 
 namespace tq::portable {

@@ -1,0 +1,122 @@
+// Decode's loops take a tile one column of blocks at a time. That column of the queries, or of the
+// sums, then stays in registers, and stored bytes go from memory to the multiplier.
+#include "cpu/attention/kernels/format_kernels.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "cpu/attention/kernels/formats.h"
+
+namespace tq::TQ_ISA::attention {
+namespace {
+
+constexpr int kCacheLine = 64;
+
+// The vectors of a block that are taken at once; unpacking the others is dead code. With 16-byte
+// vectors, as many as kRows rows can keep in half of the registers. With wider ones, a second pass
+// costs more than it saves.
+template <int kRows>
+constexpr int kPart = kLanes > 4 ? kBlockVectors
+                                 : std::min<int>(kBlockVectors,
+                                                 std::bit_floor<unsigned>(kRegisters / 2 / kRows));
+
+template <class Format, int kBytes>
+struct Loops {
+  static void read_row(const uint8_t* row, int dim, float* out) {
+    for (; dim >= kKvBlock; dim -= kKvBlock, row += kBytes, out += kKvBlock) {
+      Floats32 block;
+      Format::unpack(row, block);
+      TQ_UNROLL for (int i = 0; i < kBlockVectors; ++i) store(out + i * kLanes, block[i]);
+    }
+    if constexpr (requires { Format::kDType; }) {
+      for (int i = 0; dim > 0 && i < kKvBlock; i += kLanes) {
+        constexpr DType kType = Format::kDType;
+        store(out + i, i < dim ? load_floats<kType>(row + i * kSize<kType>, dim - i) : F32{});
+      }
+    }
+  }
+
+  // Fetches the next tile a block at a time, in the order of memory and not that of the columns.
+  class Fetcher {
+   public:
+    TQ_INLINE explicit Fetcher(const StoredTile& tile)
+        : rows_(tile.ahead), row_bytes_(tile.blocks * kBytes) {}
+
+    TQ_INLINE void advance() {
+      const uintptr_t block = reinterpret_cast<uintptr_t>(*rows_) + offset_;
+      TQ_UNROLL for (int last = kBytes - 1; last >= 0; last -= kCacheLine) prefetch(block + last);
+      offset_ += kBytes;
+      if (offset_ == row_bytes_) offset_ = 0, ++rows_;
+    }
+
+   private:
+    const uint8_t* const* rows_;
+    int row_bytes_, offset_ = 0;
+  };
+
+  // Calls visit(block, first vector) over a row, in parts of kPart<kRows> vectors.
+  template <int kRows, class Visit>
+  static TQ_INLINE void for_each_part(int blocks, Visit visit) {
+    for (int block = 0; block < blocks; ++block) {
+      TQ_UNROLL for (int first = 0; first < kBlockVectors; first += kPart<kRows>)
+          visit(block, first);
+    }
+  }
+
+  template <int kRows>
+  static void score(StoredTile keys, const float* queries, int64_t stride, Products* products) {
+    Fetcher fetcher(keys);
+    for_each_part<kRows>(keys.blocks, [&](int block, int first) TQ_INLINE_LAMBDA {
+      F32 query[kRows][kPart<kRows>];
+      for_each_sum(query, [&](int r, int v) TQ_INLINE_LAMBDA {
+        query[r][v] = load<F32>(queries + r * stride + block * kKvBlock + (first + v) * kLanes);
+      });
+      for (int i = 0; i < keys.count; ++i) {
+        Floats32 key;
+        if (first == 0) fetcher.advance();
+        Format::unpack(keys.rows[i] + block * kBytes, key);
+        TQ_UNROLL for (int r = 0; r < kRows; ++r) {
+          F32 sum = products[r][i];
+          TQ_UNROLL for (int v = 0; v < kPart<kRows>; ++v) sum =
+              fma(query[r][v], key[first + v], sum);
+          products[r][i] = sum;
+        }
+      }
+    });
+  }
+
+  template <int kRows>
+  static void weigh(StoredTile values, const Weights* weights, const float* decays, float* sums,
+                    int64_t stride) {
+    Fetcher fetcher(values);
+    for_each_part<kRows>(values.blocks, [&](int block, int first) TQ_INLINE_LAMBDA {
+      F32 added[kRows][kPart<kRows>] = {};
+      for (int i = 0; i < values.count; ++i) {
+        Floats32 value;
+        if (first == 0) fetcher.advance();
+        Format::unpack(values.rows[i] + block * kBytes, value);
+        for_each_sum(added, [&](int r, int v) TQ_INLINE_LAMBDA {
+          added[r][v] = fma(splat(weights[r][i]), value[first + v], added[r][v]);
+        });
+      }
+      for_each_sum(added, [&](int r, int v) TQ_INLINE_LAMBDA {
+        float* sum = sums + r * stride + block * kKvBlock + (first + v) * kLanes;
+        store(sum, fma(load<F32>(sum), splat(decays[r]), added[r][v]));
+      });
+    });
+  }
+
+  static constexpr FormatKernels kKernels{
+      read_row, {score<1>, score<2>, score<3>, score<4>}, {weigh<1>, weigh<2>, weigh<3>, weigh<4>}};
+};
+
+}  // namespace
+
+constinit const FormatKernels kFormatKernels[] = {
+#define TQ_KERNELS(name) \
+  Loops<formats::name, kKvFormats[static_cast<int>(KvFormatId::name)].block_bytes>::kKernels,
+    TQ_KV_FORMATS(TQ_KERNELS)
+#undef TQ_KERNELS
+};
+
+}  // namespace tq::TQ_ISA::attention

@@ -1,0 +1,32 @@
+// iq4_xs: | scale: FP16 | 8 group scales: high 2 bits, then low 4 bits |
+//         | 8 groups of 32 nibbles, as in iq4_nl |
+#pragma once
+
+#include "cpu/formats/iq4_nl.h"
+
+namespace tq::TQ_ISA {
+
+struct iq4_xs {
+  static constexpr FormatId kId = FormatId::iq4_xs;
+  static constexpr Scheme kScheme{.block = 256, .magnitude = 128, .is_signed = true};
+  static constexpr Fields kFields[] = {{2, 2}, {4, 33}};
+
+  // The lowest four fields of kWidth bits, moved to a byte each.
+  template <int kWidth>
+  static TQ_INLINE U32 spread(U32 v) {
+    constexpr uint32_t kTwo = (1u << 2 * kWidth) - 1;
+    const U32 pairs = (v & kTwo) | (v << (16 - 2 * kWidth) & kTwo << 16);
+    return (pairs | pairs << (8 - kWidth)) & in_each_byte((1u << kWidth) - 1);
+  }
+
+  static TQ_INLINE F32 scale(Block b) { return b.half(0); }
+  static TQ_INLINE U32 group_scales(Block b, int quad) {
+    const U32 low = spread<4>(b.word(4) >> 16 * quad), high = spread<2>(b.u16(2) >> 8 * quad);
+    return subtract_bytes(low | high << 4, 32);
+  }
+  static TQ_INLINE U32 codes(Block b, unsigned step) {
+    return look_up(kIq4Values, b.nibbles(8 + step / 8 * 16, step % 8));
+  }
+};
+
+}  // namespace tq::TQ_ISA

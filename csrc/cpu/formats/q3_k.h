@@ -1,0 +1,25 @@
+// q3_k: | 256 third bits | 256 low 2 bits | 16 group scales: low 4 bits, then high 2 bits |
+//       | scale: FP16 |
+#pragma once
+
+#include "cpu/formats/common/dense_codes.h"
+#include "cpu/formats/q2_k.h"
+
+namespace tq::TQ_ISA {
+
+struct q3_k : SplitCodes<q3_k, 3, 0, 256, 3> {
+  static constexpr FormatId kId = FormatId::q3_k;
+  static constexpr Scheme kScheme{.block = 256, .group = 16, .magnitude = 4, .offset = 4};
+  static constexpr Fields kFields[] = {{4, 27}, {2, 1}};
+
+  static TQ_INLINE F32 scale(Block b) { return b.half(108); }
+  // Packed, these come first.
+  static TQ_INLINE U32 group_scales(Block b, int quad) {
+    const U32 low = byte_field(b.word(0, quad % 2), quad / 2 * 4, 4);
+    return subtract_bytes(low | byte_field(b.word(8), 2 * quad, 2, 4), 32);
+  }
+  static TQ_INLINE Piece low_piece(unsigned step) { return two_bit_piece(32, step); }
+  static TQ_INLINE Piece high_piece(unsigned step) { return {4 * (step % 8), step / 8, 1}; }
+};
+
+}  // namespace tq::TQ_ISA

@@ -1,4 +1,0 @@
-// Attention multiplies floats, so the int8 matrix extension adds nothing to NEON.
-#pragma once
-
-#include "cpu/kernels/attention/isa/neon.h"

@@ -1,0 +1,47 @@
+// Compiles the GGML encoders of cpu/quantize/ for one instruction set.
+
+// Fusing multiplies and adds where the CPU can would make the bytes depend on it.
+#if defined(__clang__)
+#pragma clang fp contract(off)
+#else
+#pragma GCC optimize("fp-contract=off")
+#endif
+
+#include "cpu/quantize/kernels/encode_blocks.h"
+#include "cpu/quantize/kernels/blocks256.h"
+
+namespace tq::TQ_ISA {
+namespace {
+
+using namespace quantize;
+
+// Transposes kLanes blocks at a time into lanes and back. Spare lanes repeat the last block.
+template <FormatId Id>
+void encode_all(const float* weights, int64_t blocks, uint8_t* data) {
+  constexpr int kBlock = format_of(Id).block, kBytes = format_of(Id).block_bits / 8;
+  for (int64_t first = 0; first < blocks; first += kLanes) {
+    const int count = blocks - first < kLanes ? blocks - first : kLanes;
+    Floats x[kBlock];
+    Ints bytes[kBytes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const float* block = weights + (first + (lane < count ? lane : count - 1)) * kBlock;
+      for (int i = 0; i < kBlock; ++i) x[i][lane] = block[i];
+    }
+    encode<Id>(x, ByteWriter(bytes));
+    for (int lane = 0; lane < count; ++lane) {
+      uint8_t* block = data + (first + lane) * kBytes;
+      for (int i = 0; i < kBytes; ++i) block[i] = static_cast<uint8_t>(bytes[i][lane]);
+    }
+  }
+}
+
+}  // namespace
+
+void encode_blocks(FormatId format, const float* weights, int64_t blocks, uint8_t* data) {
+#define TQ_ENCODE(name, ...) \
+  if (format == FormatId::name) encode_all<FormatId::name>(weights, blocks, data);
+  TQ_GGML_FORMATS(TQ_ENCODE)
+#undef TQ_ENCODE
+}
+
+}  // namespace tq::TQ_ISA

@@ -1,0 +1,149 @@
+// The inside of a packed GGML tile. Lane 4g + t holds the codes of rows 2g and 2g + 1, as the 16
+// pairs of four A fragments: pair 2j + r is row 2g + r at columns 8j + 2t and 8j + 2t + 1.
+//
+//   body     low bits of the codes | their high bits, if any | scales and offsets of each row pair
+//   header   the FP16 factors of each row pair
+//
+// A plane of w bits a code has w words a lane. A pair lies at the same place in the two halves of
+// a word, so that a shift and a mask give both codes:
+//
+//   4 bits, word 0:   | 3 | 2 | 1 | 0 | 3 | 2 | 1 | 0 |
+//                       odd columns     even columns
+#pragma once
+
+#include "cuda/elements.cuh"
+#include "cuda/formats/common/bytes.cuh"
+#include "cuda/linear/weight.h"
+
+namespace tq::cuda::ggml {
+
+// In a plane, the byte of a lane's word. No lane has more than one 16-byte load in a row.
+constexpr int word_offset(int width, int lane, int word) {
+  const int together = std::min(width, 4);
+  return 4 * (word / together * together * kWarpSize + lane * together + word % together);
+}
+
+// In a plane, the first bit of a code.
+constexpr int code_bit(int width, int row, int column) {
+  const int bit = (column / 8 * 2 + row % 2) * width;
+  return 8 * word_offset(width, row / 2 * 4 + column % 8 / 2, bit / 16) + bit % 16 +
+         column % 2 * 16;
+}
+
+// In a body, byte `byte` of a row pair's scales. Whole words come first, so that they are aligned.
+constexpr int scale_byte(const Description& d, int pair, int byte) {
+  const int whole = d.pair_scale_bytes() / 4 * 4;
+  return d.code_bytes() +
+         (byte < whole ? pair * whole + byte : 8 * whole + pair * 2 + byte - whole);
+}
+
+template <int Count>
+__device__ void load_words(uint32_t* words, const uint8_t* source) {
+  if constexpr (Count == 1) {
+    words[0] = *reinterpret_cast<const uint32_t*>(source);
+  } else if constexpr (Count == 2) {
+    const uint2 two = *reinterpret_cast<const uint2*>(source);
+    words[0] = two.x, words[1] = two.y;
+  } else if constexpr (Count >= 4) {
+    const uint4 four = *reinterpret_cast<const uint4*>(source);
+    words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
+    load_words<Count - 4>(words + 4, source + 16 * kWarpSize);
+  }
+}
+
+// One lane's share of a tile. All indices must be known when it is compiled.
+template <FormatId Id>
+class LaneTile {
+  static constexpr Description kFormat = describe(Id);
+  static constexpr int kLow = kFormat.code.low.width, kHigh = kFormat.code.high.width;
+  static constexpr int kScaleBytes = kFormat.pair_scale_bytes(), kKinds = kFormat.kinds();
+  static constexpr uint32_t kBoth = 0x00010001;
+
+ public:
+  __device__ void load(const uint8_t* body, const uint8_t* header, unsigned lane) {
+    constexpr Description d = kFormat;
+    load_words<kLow>(low_, body + word_offset(kLow, lane, 0));
+    if constexpr (kHigh > 0)
+      load_words<kHigh>(high_, body + 128 * kLow + word_offset(kHigh, lane, 0));
+    load_words<kScaleBytes / 4>(scales_, body + scale_byte(d, lane / 4, 0));
+    if constexpr (kScaleBytes % 4) {
+      scales_[kScaleBytes / 4] =
+          *reinterpret_cast<const uint16_t*>(body + scale_byte(d, lane / 4, kScaleBytes - 2));
+    }
+    if constexpr (d.has_factors()) load_words<kKinds>(factors_, header + lane / 4 * 4 * kKinds);
+  }
+
+  // Two codes as integers of type T, exactly. They are put at the bottom of the mantissa of a
+  // power of two whose last place is 1, and that is subtracted, unless it is to be kept.
+  template <DType T, bool KeepsPower = false>
+  __device__ uint32_t pair(int index) const {
+    constexpr Description d = kFormat;
+    constexpr uint32_t kPower = (T == DType::f16 ? 0x6400 : 0x4300) * kBoth;
+    uint32_t codes = low_[index * kLow / 16] >> index * kLow % 16;
+    if constexpr (d.table.exists()) {
+      const uint2 bytes = look_up(d.table, low_[index / 4]);
+      codes = ptx::permute(bytes.x, bytes.y, 0x0400 + 0x0101 * (index % 4));
+    }
+    if constexpr (kLow < 8 && !d.table.exists()) {
+      uint32_t biased = ptx::mask_xor(codes, ((1 << kLow) - 1) * kBoth, kPower);
+      if constexpr (kHigh > 0) {
+        const uint32_t word = high_[index * kHigh / 16];
+        const int place = index * kHigh % 16;
+        const uint32_t moved = place > kLow ? word >> (place - kLow) : word << (kLow - place);
+        biased = ptx::mask_xor(moved, (((1 << kHigh) - 1) << kLow) * kBoth, biased);
+      }
+      return KeepsPower ? biased : ptx::subtract_pair<T>(biased, kPower + d.code.zero * kBoth);
+    } else if constexpr (T == DType::f16) {
+      constexpr uint32_t kBias = kPower + 0x80 * kBoth;
+      return ptx::subtract_pair<T>(ptx::mask_xor(codes, 0xff * kBoth, kBias), kBias);
+    } else {  // BF16 has room for seven bits; the sign bit doubles the power that is subtracted
+      return ptx::subtract_pair<T>(ptx::mask_xor(codes, 0x7f * kBoth, kPower),
+                                   ptx::mask_xor(codes, 0x80 * kBoth, kPower));
+    }
+  }
+
+  // `row` is 0 or 1.
+  __device__ float scale(int row, int group) const { return number(row, group, false); }
+  __device__ float offset(int row, int group) const { return number(row, group, true); }
+
+ private:
+  __device__ static float half_at(const uint32_t* words, int bit) {
+    return ptx::f16_to_float(words[bit / 32] >> bit % 32);
+  }
+
+  __device__ float number(int row, int group, bool is_offset) const {
+    constexpr Description d = kFormat;
+    const int bit = d.slot(row, group, is_offset);
+    if constexpr (d.has_factors()) {
+      const float factor = half_at(factors_, 16 * (row * kKinds + is_offset));
+      return integer(bit) * (is_offset ? -factor : factor);
+    } else if constexpr (d.scale.bits() == 16) {
+      return half_at(scales_, bit);
+    } else {  // 2^(exponent - 128), of which the first two are subnormal
+      const uint32_t exponent = scales_[0] >> bit & 0xff;
+      return __uint_as_float(exponent < 2 ? 0x00200000 << exponent : (exponent - 1) << 23);
+    }
+  }
+
+  // As `pair`, in FP32, whose mantissa is wide enough to take most fields where they lie.
+  __device__ float integer(int bit) const {
+    constexpr int kBits = kFormat.scale.bits(), kFlip = kBits == 8 ? 128 : 0;
+    constexpr int kZero = kFormat.scale.zero + kFlip;
+    constexpr int kShift = 16;
+    uint32_t word = scales_[bit / 32];
+    int place = bit % 32;
+    if (place + kBits > 23) {
+      word = ptx::shift_right(word, bit / 32 + 1 < kScaleWords ? scales_[bit / 32 + 1] : 0, kShift);
+      place -= kShift;
+    }
+    const uint32_t power = (127 + 23 - place) << 23;
+    return __uint_as_float(
+               ptx::mask_xor(word, ((1 << kBits) - 1) << place, power | kFlip << place)) -
+           float((1 << (23 - place)) + kZero);
+  }
+
+  static constexpr int kScaleWords = ceil_div(kScaleBytes, 4);
+  uint32_t low_[kLow], high_[kHigh ? kHigh : 1], scales_[kScaleWords], factors_[kKinds];
+};
+
+}  // namespace tq::cuda::ggml
