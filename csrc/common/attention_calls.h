@@ -70,6 +70,14 @@ inline void check_query(const Tensor& query, const Stored& key, const Stored& va
   check_heads(query, key.tensor, key.name, value.tensor, value.name, sinks);
 }
 
+inline void check_logit_offsets(const Tensor& offsets, const Tensor& query) {
+  TQ_CHECK(offsets.scalar_type() == ScalarType::Float, "logit_offsets must be float32, got ",
+           offsets.scalar_type());
+  const Shape rows = with_tail(query.sizes(), 1, {});
+  TQ_CHECK(offsets.sizes().equals(rows), "logit_offsets must have shape ", shape_text(rows),
+           ", got ", shape_text(offsets.sizes()));
+}
+
 // The most positions that a sequence can have.
 inline int64_t paged_capacity(const Tensor& pool, const Tensor& block_table,
                               const std::optional<Tensor>& key_mask) {

@@ -27,13 +27,13 @@ STABLE_TORCH_LIBRARY(torchqkern, m) {
       "str? activations=None) -> Tensor");
   m.def(
       "attention(Tensor query, Tensor key, Tensor value, str key_format, str value_format, "
-      "Tensor? mask, Tensor? sinks, float scale, float softcap, str causal, int window) "
-      "-> (Tensor, Tensor)");
+      "Tensor? mask, Tensor? sinks, float scale, float softcap, str causal, int window, "
+      "Tensor? logit_offsets=None) -> (Tensor, Tensor)");
   m.def(
       "paged_attention(Tensor query, Tensor key_pool, Tensor value_pool, str key_format, "
       "str value_format, Tensor block_table, Tensor query_starts, Tensor key_lengths, "
-      "Tensor? sinks, float scale, float softcap, int window, Tensor? key_mask=None) "
-      "-> (Tensor, Tensor)");
+      "Tensor? sinks, float scale, float softcap, int window, Tensor? key_mask=None, "
+      "Tensor? logit_offsets=None) -> (Tensor, Tensor)");
   m.def("kv_write(Tensor(a!) cache, Tensor rows, str format) -> ()");
   m.def("kv_write_slots(Tensor(a!) pool, Tensor rows, Tensor slots, str format) -> ()");
   m.def("kv_read(Tensor cache, str format, ScalarType dtype) -> Tensor");

@@ -126,9 +126,9 @@ def test_neither_pass_holds_all_the_logits():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         y = sdpa(*inputs, is_causal=True, softcap=5.0)
     assert sum(x.numel() for x in saved) == sum(x.numel() for x in inputs)
-    arguments = y, y[..., 0], *inputs, None, None, "f32", "f32", 1.0, 5.0, "upper_left", 0
+    arguments = y, y[..., 0], *inputs, *[None] * 3, "f32", "f32", 1.0, 5.0, "upper_left", 0
     with torch.no_grad(), _LargestTensor() as largest:
-        attention_backward._backward(*arguments, [True, True, True, False, False])
+        attention_backward._backward(*arguments, [True] * 3 + [False] * 3)
     assert y.numel() <= largest.elements <= attention_backward.TILE_LOGITS + length
 
 

@@ -6,11 +6,12 @@ import re
 import pytest
 import torch
 from attention_op_support import random_rows
-from metal_support import ops
 from support import error_of, random_weight
 
 from torchqkern._backends.mps import arguments
 from torchqkern._backends.mps.ops import KERNELS
+
+ops = torch.ops.torchqkern
 
 # A GPU would have to wait to raise these. The tests of each op show what it does instead.
 ABOUT_CONTENTS = re.compile(
@@ -42,8 +43,19 @@ def sound_calls():
         ("moe_matmul", torch.ones(3, 2, 64), ids, *stack, None),
         ("moe_ffn", *ffn, "silu", 1.702, 7.0, None),
         ("moe_ffn", *ffn, "clamped_swiglu", 1.0, 2.0, None),
-        ("attention", query, *cache, mask, sinks, 0.1, 0.0, "none", 0),
-        ("paged_attention", torch.ones(3, 4, 64), *cache, *paging, sinks, 0.1, 3.0, 2, seen),
+        ("attention", query, *cache, mask, sinks, 0.1, 0.0, "none", 0, torch.ones(2, 4, 3)),
+        (
+            "paged_attention",
+            torch.ones(3, 4, 64),
+            *cache,
+            *paging,
+            sinks,
+            0.1,
+            3.0,
+            2,
+            seen,
+            torch.ones(3, 4),
+        ),
         ("kv_write", cache[0][:, :, 1:4], torch.ones(2, 2, 3, 64), "q8_0"),
         ("kv_write_slots", cache[1], torch.ones(2, 2, 8), torch.tensor([0, 9]), "f16"),
         ("kv_read", cache[0], "q8_0", torch.float32),

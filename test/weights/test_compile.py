@@ -56,7 +56,7 @@ def samples(format, device, k=256):
     query, keys, values = floats(2, 4, 3, 64), blocks(2, 2, 5), floats(2, 2, 5, 8)
     mask_and_sinks, options = (floats(3, 5), floats(4)), (0.1, 2.0, "lower_right", 4)
     backward = [randn(2, 4, 3, 8), randn(2, 4, 3), query, keys, values, *mask_and_sinks]
-    backward = [x.detach() for x in backward]
+    backward = [x.detach() for x in backward] + [randn(2, 4, 3)]
     pools = keys, values.detach(), "q4_1", "f32"
     tables = integers([[1, 0]], [0, 3], [7])
     cpu_alone = {"quantize": (randn(2, 19, k), format)} if device.type == "cpu" else {}
@@ -68,7 +68,7 @@ def samples(format, device, k=256):
         "linear": (floats(2, 3, k), *weight, floats(19), *sizes),
         "_linear_backward": (floats(3, 19), *weight, *sizes),
         "attention": (query, keys, values, "q4_1", "f32", *mask_and_sinks, *options),
-        "_attention_backward": (*backward, "q4_1", "f32", *options, [True, False] + [True] * 3),
+        "_attention_backward": (*backward, "q4_1", "f32", *options, [True, False] + [True] * 4),
         "paged_attention": (randn(3, 4, 64), *pools, *tables, None, 0.1, 2.0, 0),
         "kv_write": (blocks(2, 5), randn(2, 5, 64), "q4_1"),
         "kv_write_slots": (blocks(2, 2, 5), randn(2, 2, 64), slots, "q4_1"),

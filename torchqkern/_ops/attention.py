@@ -116,6 +116,7 @@ def _fake_paged_attention(
     softcap: float,
     window: int,
     key_mask: Tensor | None = None,
+    logit_offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     pools = {"key_pool": key_pool, "value_pool": value_pool}
     _check_device(query, "query", **pools, block_table=block_table, sinks=sinks)
@@ -173,17 +174,19 @@ def _fake_hadamard(x: Tensor, block: int) -> Tensor:
 class _Attention(torch.autograd.Function):
     """Keeps only its inputs; the backward pass recomputes."""
 
+    TENSORS = 0, 1, 2, 5, 6, 11  # query, key, value, mask, sinks and logit_offsets
+
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(*args[:3], *args[5:7])
-        ctx.options = (*args[3:5], *args[7:])
+        ctx.save_for_backward(*(args[i] for i in _Attention.TENSORS))
+        ctx.options = (*args[3:5], *args[7:11])
         with _AutoDispatchBelowAutograd():
             return ops.attention.default(*args)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad
-        wanted = [*needed[:3], *needed[5:7]]
+        wanted = [needed[i] for i in _Attention.TENSORS]
         found = iter(ops._attention_backward(*grads, *ctx.saved_tensors, *ctx.options, wanted))
         return tuple(next(found) if is_needed else None for is_needed in needed)
 

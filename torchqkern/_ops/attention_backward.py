@@ -29,14 +29,15 @@ _FEWEST_QUERIES = 16  # fewer would spend their time adding to the gradients of 
 
 LIBRARY.define(
     "_attention_backward(Tensor grad, Tensor grad_logsumexp, Tensor query, Tensor key, "
-    "Tensor value, Tensor? mask, Tensor? sinks, str key_format, str value_format, float scale, "
-    "float softcap, str causal, int window, bool[] wanted) -> Tensor[]"
+    "Tensor value, Tensor? mask, Tensor? sinks, Tensor? logit_offsets, str key_format, "
+    "str value_format, float scale, float softcap, str causal, int window, bool[] wanted) "
+    "-> Tensor[]"
 )
 
 
 @register_fake("torchqkern::_attention_backward", lib=LIBRARY)
 def _fake(grad: Tensor, grad_logsumexp: Tensor, *rest: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x, wanted in zip(rest[:5], rest[-1], strict=True) if wanted]
+    return [x.new_empty(x.shape) for x, wanted in zip(rest[:6], rest[-1], strict=True) if wanted]
 
 
 def _part(mask: Tensor, *index: slice) -> Tensor:
@@ -68,6 +69,7 @@ def _backward(
     value: Tensor,
     mask: Tensor | None,
     sinks: Tensor | None,
+    offsets: Tensor | None,
     key_format: str,
     value_format: str,
     scale: float,
@@ -76,13 +78,13 @@ def _backward(
     window: int,
     wanted: Sequence[bool],
 ) -> list[Tensor]:
-    """The gradients of those of query, key, value, mask and sinks that are `wanted`."""
-    inputs = query, key, value, mask, sinks
+    """The gradients of those of query, key, value, mask, sinks and offsets that are `wanted`."""
+    inputs = query, key, value, mask, sinks, offsets
     totals = [
         x.new_zeros(x.shape, dtype=torch.float32) if x is not None and is_wanted else None
         for x, is_wanted in zip(inputs, wanted, strict=True)
     ]
-    d_query, d_key, d_value, d_mask, d_sinks = totals
+    d_query, d_key, d_value, d_mask, d_sinks, d_offsets = totals
     (batch, heads, queries, _), (kv_heads, keys) = query.shape, key.shape[1:3]
     group, first = heads // max(1, kv_heads), first_position(causal, queries, keys)
 
@@ -108,7 +110,8 @@ def _backward(
             q, g = query[b, h, rows].float(), grad[b, h, rows].float()
             tile_mask = None if mask is None else _part(mask, b, h, rows, seen)
 
-            capped = scores(q, k[:, :, seen], scale, softcap)
+            tile_offsets = None if offsets is None else offsets[b, h, rows]
+            capped = scores(q, k[:, :, seen], scale, softcap, tile_offsets)
             hidden = hidden_keys(capped, tile_mask, position, window)
             p = softmax(with_sinks(capped, tile_mask, hidden, None if sinks is None else sinks[h]))
             p, p_sink = p[..., :-1], p[..., -1:]
@@ -125,6 +128,8 @@ def _backward(
                 part += d_logits.sum_to_size(part.shape)
             if softcap:
                 d_logits *= capped.div_(softcap).square_().neg_().add_(1).masked_fill_(hidden, 0)
+            if d_offsets is not None:
+                d_offsets[b, h, rows] = scale * d_logits.sum(-1)
             if d_query is not None:
                 d_query[b, h, rows] = scale * grouped_product(d_logits, finite_k[:, :, seen])
             if d_key is not None:

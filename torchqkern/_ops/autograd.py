@@ -25,7 +25,7 @@ def _wants_gradient(args: tuple[Any, ...]) -> bool:
 def register(name: str, recorded: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """Gives an op its autograd kernel, which calls `recorded` when a gradient is wanted.
 
-    Returns a shortcut for eager callers, which takes all of the op's arguments. On a small weight,
+    Returns a shortcut for eager callers, which takes arguments by position. On a small weight,
     the dispatcher's trip back into Python for that kernel costs more than the rest of the call.
     The shortcut leaves the version of a tensor that the op writes to its caller.
     """
@@ -55,7 +55,7 @@ def register(name: str, recorded: Callable[..., Any] | None = None) -> Callable[
         if is_compiling():
             return op(*args)
         if recorded is not None and _wants_gradient(args):
-            return recorded(*args)
+            return recorded(*args, *defaults[len(args) :])
         with _AutoDispatchBelowAutograd():
             return op._op(*args)
 

@@ -38,9 +38,13 @@ def grouped_product(a: Tensor, b: Tensor) -> Tensor:
     return (stacked @ b).view(batch, heads, rows, b.shape[-1])
 
 
-def scores(query: Tensor, key: Tensor, scale: float, softcap: float) -> Tensor:
+def scores(
+    query: Tensor, key: Tensor, scale: float, softcap: float, offsets: Tensor | None = None
+) -> Tensor:
     """(B, Hq, L, S): the logits before the mask."""
     logits = grouped_product(query * scale, key.mT)
+    if offsets is not None:
+        logits = logits + scale * offsets[..., None].to(logits.dtype)
     return softcap * torch.tanh(logits / softcap) if softcap else logits
 
 
@@ -83,6 +87,7 @@ def attention(
     softcap: float,
     causal: str,
     window: int,
+    logit_offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """(output in the query's dtype, logsumexp in FP32), computed in float64.
 
@@ -91,7 +96,7 @@ def attention(
     """
     key = kv_read(key, key_format, torch.float64)
     value = kv_read(value, value_format, torch.float64)
-    logits = scores(query.double(), key, scale, softcap)
+    logits = scores(query.double(), key, scale, softcap, logit_offsets)
     hidden = hidden_keys(logits, mask, first_position(causal, *logits.shape[-2:]), window)
     logits = with_sinks(logits, mask, hidden, sinks)
     output = grouped_product(softmax(logits)[..., :-1], value)
@@ -113,6 +118,7 @@ def paged_attention(
     softcap: float,
     window: int,
     key_mask: Tensor | None = None,
+    logit_offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each sequence's queries, its newest positions, against the blocks in its row of the table."""
     output = kv_read(value_pool[:1, :1, :1], value_format, query.dtype)
@@ -122,12 +128,14 @@ def paged_attention(
     )
     for n, length in enumerate(key_lengths.tolist()):
         own = slice(int(query_starts[n]), int(query_starts[n + 1]))
+        blocks = block_table[n, : math.ceil(length / key_pool.shape[2])]
         key, value = (
-            pool[block_table[n]].transpose(0, 1).flatten(1, 2)[None, :, :length]
+            pool[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
             for pool in (key_pool, value_pool)
         )
         operands = query[own].transpose(0, 1)[None], key, value, key_format, value_format
         mask = None if key_mask is None else key_mask[n, :length]
-        results = attention(*operands, mask, sinks, scale, softcap, "lower_right", window)
+        offsets = None if logit_offsets is None else logit_offsets[own].T[None]
+        results = attention(*operands, mask, sinks, scale, softcap, "lower_right", window, offsets)
         output[own], logsumexp[own] = (result[0].transpose(0, 1) for result in results)
     return output, logsumexp

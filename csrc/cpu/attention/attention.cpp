@@ -33,7 +33,7 @@ KeyRange seen_by(const Sequence& sequence, int64_t first, int64_t end, bool caus
 }
 
 // How one sequence is cut up.
-struct Plan {
+struct SequencePlan {
   const Sequence* sequence;
   int64_t rows;  // of a KV head
   bool decodes;
@@ -57,7 +57,7 @@ class Wave {
 
   void add(const Sequence& sequence) {
     if (sequence.queries == 0) return;
-    const Plan& plan = plans_.emplace_back(plan_for(sequence));
+    const SequencePlan& plan = plans_.emplace_back(plan_for(sequence));
     const int64_t heads = problem_.kv_heads;
     jobs_ += heads * plan.blocks * plan.splits;
     if (plan.splits > 1) {
@@ -93,13 +93,13 @@ class Wave {
   }
 
  private:
-  Plan plan_for(const Sequence& sequence) const {
-    Plan plan{.sequence = &sequence,
-              .rows = sequence.queries * group_,
-              .keys = visible_keys(sequence, problem_.causal, problem_.window),
-              .first_job = jobs_,
-              .first_block = split_blocks_,
-              .first_partial = partials_};
+  SequencePlan plan_for(const Sequence& sequence) const {
+    SequencePlan plan{.sequence = &sequence,
+                      .rows = sequence.queries * group_,
+                      .keys = visible_keys(sequence, problem_.causal, problem_.window),
+                      .first_job = jobs_,
+                      .first_block = split_blocks_,
+                      .first_partial = partials_};
     plan.decodes = plan.rows <= kernels_.decode_rows;
 
     const int64_t heads = problem_.kv_heads, panel = kernels_.panel_rows;
@@ -121,8 +121,11 @@ class Wave {
   }
 
   void run_job(int64_t index, uint8_t* own_partials, uint8_t* workspace) const {
-    const auto starts_later = [](int64_t job, const Plan& plan) { return job < plan.first_job; };
-    const Plan& plan = std::upper_bound(plans_.begin(), plans_.end(), index, starts_later)[-1];
+    const auto starts_later = [](int64_t job, const SequencePlan& plan) {
+      return job < plan.first_job;
+    };
+    const SequencePlan& plan =
+        std::upper_bound(plans_.begin(), plans_.end(), index, starts_later)[-1];
     const int64_t split = (index - plan.first_job) % plan.splits;
     const int64_t block = (index - plan.first_job) / plan.splits, head = block / plan.blocks;
     // The last rows come first: under a causal mask they take longest.
@@ -158,7 +161,7 @@ class Wave {
     }
   }
 
-  static Cache cache_of(Cache cache, int64_t offset, const Plan& plan) {
+  static Cache cache_of(Cache cache, int64_t offset, const SequencePlan& plan) {
     cache.data += offset;
     cache.pages = plan.sequence->pages;
     return cache;
@@ -168,18 +171,23 @@ class Wave {
     return (kv_head * group_ + row % group_) * strides.head + row / group_ * strides.query;
   }
 
-  Query query_of(const Plan& plan, int64_t head, int64_t row, KeyRange range) const {
+  int64_t output_row(const SequencePlan& plan, int64_t head, int64_t row) const {
+    return plan.sequence->first_output + offset_of(problem_.output_strides, head, row);
+  }
+
+  Query query_of(const SequencePlan& plan, int64_t head, int64_t row, KeyRange range) const {
     const Sequence& sequence = *plan.sequence;
     const KeyRange seen =
         seen_by(sequence, row / group_, row / group_ + 1, problem_.causal, problem_.window);
     return {sequence.query + offset_of(problem_.query_strides, head, row),
             sequence.mask ? sequence.mask + offset_of(problem_.mask_strides, head, row) : nullptr,
-            {std::max(seen.first, range.first), std::min(seen.end, range.end)}};
+            {std::max(seen.first, range.first), std::min(seen.end, range.end)},
+            problem_.logit_offsets ? problem_.logit_offsets[output_row(plan, head, row)] : 0};
   }
 
-  void finish_row(const Plan& plan, int64_t head, int64_t row, const uint8_t* partials,
+  void finish_row(const SequencePlan& plan, int64_t head, int64_t row, const uint8_t* partials,
                   int64_t stride) const {
-    const int64_t out = plan.sequence->first_output + offset_of(problem_.output_strides, head, row);
+    const int64_t out = output_row(plan, head, row);
     const int dim = problem_.values.dim;
     problem_.logsumexp[out] = kernels_.merge(
         {.partials = partials,
@@ -195,7 +203,7 @@ class Wave {
   const Threads& threads_;
   const Problem& problem_;
   const int64_t group_, partial_bytes_;
-  std::vector<Plan> plans_;
+  std::vector<SequencePlan> plans_;
   int64_t jobs_ = 0, split_blocks_ = 0, partials_ = 0, most_rows_ = 0;
   double work_ = 0;
   uint8_t* shared_partials_ = nullptr;

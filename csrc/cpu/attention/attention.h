@@ -38,10 +38,11 @@ struct Problem {
   int64_t value_head_stride;
   Logits logits;
   bool causal;
-  int64_t window;      // 0 for none
-  const float* sinks;  // (query_heads,) or null
-  uint8_t* output;     // (rows, values.dim)
-  float* logsumexp;    // (rows,)
+  int64_t window;              // 0 for none
+  const float* sinks;          // (query_heads,) or null
+  uint8_t* output;             // (rows, values.dim)
+  float* logsumexp;            // (rows,)
+  const float* logit_offsets;  // (rows,) or null
 };
 
 // The keys that any of a sequence's queries sees. No others are read, nor their pages' numbers.

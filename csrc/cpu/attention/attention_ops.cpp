@@ -41,7 +41,14 @@ class Call {
                .sinks = sinks ? sinks_.data() : nullptr};
   }
 
-  std::tuple<Tensor, Tensor> run(std::span<const Sequence> sequences) {
+  std::tuple<Tensor, Tensor> run(std::span<const Sequence> sequences,
+                                 const std::optional<Tensor>& logit_offsets) {
+    if (logit_offsets) {
+      check_cpu(*logit_offsets, "logit_offsets");
+      check_logit_offsets(*logit_offsets, query);
+    }
+    const DenseBias offsets(logit_offsets);
+    problem.logit_offsets = static_cast<const float*>(offsets.data());
     const ShapeView shape = query.sizes();
     const Tensor output = allocate(with_tail(shape, 1, {problem.values.dim}), query.scalar_type());
     const Tensor logsumexp = allocate(with_tail(shape, 1, {}), ScalarType::Float);
@@ -66,77 +73,6 @@ class Call {
 
   std::vector<float> sinks_;
 };
-
-std::tuple<Tensor, Tensor> attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
-                                        const Text& key_format, const Text& value_format,
-                                        const std::optional<Tensor>& mask,
-                                        const std::optional<Tensor>& sinks, double scale,
-                                        double softcap, const Text& causal_name, int64_t window) {
-  const auto [keys, values] = check_dense_caches(query, key, value, key_format, value_format);
-  const Causal causal = parse_causal(causal_name);
-  Call call(query, keys, values, sinks, scale, softcap, causal, window);
-  const int64_t batch = query.size(0), heads = query.size(1), queries = query.size(2);
-  const int64_t length = key.size(2);
-
-  Problem& problem = call.problem;
-  problem.query_strides = {byte_stride(call.query, 1), byte_stride(call.query, 2)};
-  problem.output_strides = {queries, 1};
-  int64_t mask_batch_stride = 0;
-  if (mask) {
-    check_cpu(*mask, "mask");
-    check_mask(*mask, {batch, heads, queries, length});
-    const std::array<int64_t, 4> strides = mask_strides(*mask);
-    mask_batch_stride = strides[0];
-    problem.mask_strides = {strides[1], strides[2]};
-    problem.logits.mask_stride = strides[3];
-    problem.logits.mask_is_boolean = mask->scalar_type() == ScalarType::Bool;
-    if (!problem.logits.mask_is_boolean) {
-      problem.logits.mask_dtype = parse_dtype(mask->scalar_type(), "mask");
-    }
-  }
-
-  std::vector<int64_t> pages(query.numel() ? batch : 0);
-  std::iota(pages.begin(), pages.end(), 0);
-  std::vector<Sequence> sequences;
-  sequences.reserve(pages.size());
-  for (const int64_t& b : pages) {
-    sequences.push_back({.queries = queries,
-                         .keys = length,
-                         .first_position = causal == Causal::lower_right ? length - queries : 0,
-                         .pages = &b,
-                         .query = bytes_of(call.query) + b * byte_stride(call.query, 0),
-                         .mask = mask ? bytes_of(*mask) + b * mask_batch_stride : nullptr,
-                         .first_output = b * heads * queries});
-  }
-  return call.run(sequences);
-}
-
-// Writes rows at position `at`, and gives a view from position `first` to their end.
-Tensor appended(Tensor cache, const Tensor& rows, const Text& format, int64_t first, int64_t at) {
-  constexpr const char* kShape = "(batch, kv heads, positions, row)";
-  check_rank(cache, "a cache", 4, kShape);
-  check_rank(rows, "new rows", 4, kShape);
-  TQ_CHECK(rows.size(0) == cache.size(0), "the cache holds a batch of ", cache.size(0),
-           ", and got one of ", rows.size(0));
-  const int64_t count = rows.size(2);
-  TQ_CHECK(first >= 0 && first <= at && at <= cache.size(2) - count, "a cache must have room for ",
-           count, " rows at ", at, ", which is not before ", first);
-  kv_write_op(torch::stable::narrow(cache, 2, at, count), rows, format);
-  return torch::stable::narrow(cache, 2, first, at + count - first);
-}
-
-// kv_write for keys and values, then attention, in one call; see csrc/cpu/layer/ops.cpp.
-std::tuple<Tensor, Tensor> append_and_attend_op(const Tensor& query, const Tensor& key_cache,
-                                                const Tensor& value_cache, const Text& key_format,
-                                                const Text& value_format, const Tensor& key,
-                                                const Tensor& value, int64_t first, int64_t at,
-                                                const std::optional<Tensor>& mask, double scale,
-                                                double softcap, const Text& causal,
-                                                int64_t window) {
-  return attention_op(query, appended(key_cache, key, key_format, first, at),
-                      appended(value_cache, value, value_format, first, at), key_format,
-                      value_format, mask, std::nullopt, scale, softcap, causal, window);
-}
 
 // The sequences of a paged call, without their pages.
 std::vector<Sequence> read_sequences(const Tensor& query, const Tensor& query_starts,
@@ -192,7 +128,8 @@ std::tuple<Tensor, Tensor> paged_attention_op(const Tensor& query, const Tensor&
                                               const Tensor& query_starts, const Tensor& key_lengths,
                                               const std::optional<Tensor>& sinks, double scale,
                                               double softcap, int64_t window,
-                                              const std::optional<Tensor>& key_mask) {
+                                              const std::optional<Tensor>& key_mask,
+                                              const std::optional<Tensor>& logit_offsets) {
   const auto [keys, values] = check_pools(query, key_pool, value_pool, key_format, value_format);
   Call call(query, keys, values, sinks, scale, softcap, Causal::lower_right, window);
   call.problem.query_strides = {byte_stride(call.query, 1), byte_stride(call.query, 0)};
@@ -213,18 +150,59 @@ std::tuple<Tensor, Tensor> paged_attention_op(const Tensor& query, const Tensor&
       sequences[n].mask = bytes_of(*key_mask) + n * key_mask->stride(0);
     }
   }
-  return call.run(sequences);
+  return call.run(sequences, logit_offsets);
 }
 
 }  // namespace
 
+std::tuple<Tensor, Tensor> attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
+                                        const Text& key_format, const Text& value_format,
+                                        const std::optional<Tensor>& mask,
+                                        const std::optional<Tensor>& sinks, double scale,
+                                        double softcap, const Text& causal_name, int64_t window,
+                                        const std::optional<Tensor>& logit_offsets) {
+  const auto [keys, values] = check_dense_caches(query, key, value, key_format, value_format);
+  const Causal causal = parse_causal(causal_name);
+  Call call(query, keys, values, sinks, scale, softcap, causal, window);
+  const int64_t batch = query.size(0), heads = query.size(1), queries = query.size(2);
+  const int64_t length = key.size(2);
+
+  Problem& problem = call.problem;
+  problem.query_strides = {byte_stride(call.query, 1), byte_stride(call.query, 2)};
+  problem.output_strides = {queries, 1};
+  int64_t mask_batch_stride = 0;
+  if (mask) {
+    check_cpu(*mask, "mask");
+    check_mask(*mask, {batch, heads, queries, length});
+    const std::array<int64_t, 4> strides = mask_strides(*mask);
+    mask_batch_stride = strides[0];
+    problem.mask_strides = {strides[1], strides[2]};
+    problem.logits.mask_stride = strides[3];
+    problem.logits.mask_is_boolean = mask->scalar_type() == ScalarType::Bool;
+    if (!problem.logits.mask_is_boolean) {
+      problem.logits.mask_dtype = parse_dtype(mask->scalar_type(), "mask");
+    }
+  }
+
+  std::vector<int64_t> pages(query.numel() ? batch : 0);
+  std::iota(pages.begin(), pages.end(), 0);
+  std::vector<Sequence> sequences;
+  sequences.reserve(pages.size());
+  for (const int64_t& b : pages) {
+    sequences.push_back({.queries = queries,
+                         .keys = length,
+                         .first_position = causal == Causal::lower_right ? length - queries : 0,
+                         .pages = &b,
+                         .query = bytes_of(call.query) + b * byte_stride(call.query, 0),
+                         .mask = mask ? bytes_of(*mask) + b * mask_batch_stride : nullptr,
+                         .first_output = b * heads * queries});
+  }
+  return call.run(sequences, logit_offsets);
+}
+
 STABLE_TORCH_LIBRARY_IMPL(torchqkern, CPU, m) {
   m.impl("attention", TORCH_BOX(&attention_op));
   m.impl("paged_attention", TORCH_BOX(&paged_attention_op));
-}
-
-STABLE_TORCH_LIBRARY_IMPL(_torchqkern, CPU, m) {
-  m.impl("append_and_attend", TORCH_BOX(&append_and_attend_op));
 }
 
 }  // namespace tq::cpu::attention

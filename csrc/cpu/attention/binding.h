@@ -19,7 +19,14 @@ inline StridedRows rows_of(const Tensor& t, const KvFormat& format, int dim) {
   return rows;
 }
 
-// torchqkern::kv_write.
+// The kernels of the ops of these names, which take their schemas' arguments.
+std::tuple<Tensor, Tensor> attention_op(const Tensor& query, const Tensor& key, const Tensor& value,
+                                        const Text& key_format, const Text& value_format,
+                                        const std::optional<Tensor>& mask,
+                                        const std::optional<Tensor>& sinks, double scale,
+                                        double softcap, const Text& causal_name, int64_t window,
+                                        const std::optional<Tensor>& logit_offsets);
+Tensor hadamard_op(const Tensor& x, int64_t block);
 void kv_write_op(const Tensor& cache, const Tensor& rows, const Text& format_name);
 
 // Reads checked int32 or int64 tensors of rank 1 or 2.

@@ -32,6 +32,7 @@ struct Query {
   const uint8_t* data;
   const uint8_t* mask;  // its row of the mask, or null
   KeyRange visible;     // as causality and the window allow, within the job's keys
+  float offset;         // added to its product with each key
 };
 
 struct Logits {

@@ -70,12 +70,12 @@ Tensor kv_read_op(const Tensor& cache, const Text& format_name, ScalarType type)
   return read(cache, format, check_stored_rows(cache, "cache", format), 1, type);
 }
 
+}  // namespace
+
 Tensor hadamard_op(const Tensor& x, int64_t block) {
   const int dim = check_hadamard(x, block);
   return read(x, float_format(parse_dtype(x.scalar_type(), "x")), dim, block, x.scalar_type());
 }
-
-}  // namespace
 
 void kv_write_op(const Tensor& cache, const Tensor& rows, const Text& format_name) {
   const KvFormat& format = parse_kv_format(format_name, "format");

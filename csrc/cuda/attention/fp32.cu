@@ -86,8 +86,12 @@ __global__ void __launch_bounds__(kFp32Threads, Slabs == 1 ? 3 : 2)
   load_queries(a, work);
   float4* weights = shared_at<float4>(a.layout.bias) + warp() * kFp32Keys;
   Row rows[kWarpRows];
+  float offsets[kWarpRows];
 #pragma unroll
-  for (int row = 0; row < kWarpRows; ++row) rows[row] = work.seen_by(a, warp() * kWarpRows + row);
+  for (int row = 0; row < kWarpRows; ++row) {
+    rows[row] = work.seen_by(a, warp() * kWarpRows + row);
+    offsets[row] = work.logit_offset(a, warp() * kWarpRows + row);
+  }
 
   Softmax softmax[kWarpRows];
   float4 sums[Slabs][kWarpRows] = {};
@@ -98,7 +102,7 @@ __global__ void __launch_bounds__(kFp32Threads, Slabs == 1 ? 3 : 2)
     multiply_keys(logits, a, key_row);
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
-      float logit = logits[row] * a.logit_scale, bias = -kInfinity;
+      float logit = (logits[row] + offsets[row]) * a.logit_scale, bias = -kInfinity;
       if (a.softcap != 0) logit = a.softcap * tanhf(logit);
       if (key >= rows[row].first_key && key < rows[row].end_key)
         bias = a.mask.data ? mask_bias(a.mask, rows[row].mask_offset, key) : 0;

@@ -61,7 +61,10 @@ __global__ void __launch_bounds__(kTilings[Index].threads(),
   StepTables<T, Shape> step{a, 0};
   if (work.first_key < work.end_key) {
     start_copying_queries<Shape>(a, work);
-    if (threadIdx.x < Shape.rows()) rows[threadIdx.x] = work.seen_by(a, threadIdx.x);
+    if (const int row = threadIdx.x; row < Shape.rows()) {
+      rows[row] = work.seen_by(a, row);
+      if (a.logit_offsets) shared_at<float>(a.layout.offsets)[row] = work.logit_offset(a, row);
+    }
     step.fill(work, work.first_key);
     ptx::sync_block();
     step.keys().start_copies(work.end_key - work.first_key);
@@ -83,6 +86,8 @@ __global__ void __launch_bounds__(kTilings[Index].threads(),
     const bool is_edge =
         first < rows[Shape.rows() - 1].first_key || first + Shape.keys() > rows[0].end_key;
     Warp::multiply_keys(logits, shared_at(key.tile));
+    if (T == DType::f16 && key.is_staged()) Warp::expose_overflow(logits);
+    if (a.logit_offsets) Warp::add_offsets(logits, a);
     Warp::scale_and_cap(logits, a);
     if (a.mask.data) Warp::add_mask(logits, a, work);
     if (is_edge) Warp::hide_by_position(logits, a, first);

@@ -54,7 +54,8 @@ struct Problem {
   bool causal, queries_are_last;
   int window;    // 0 for none
   void* output;  // (batch, query heads, queries, value.dim); if paged, (queries, query heads, ...)
-  float* logsumexp;  // likewise
+  float* logsumexp;            // likewise
+  const float* logit_offsets;  // likewise, or null; added to the products of queries and keys
 
   constexpr bool is_paged() const { return bool(paging.query_starts); }
   constexpr int group() const { return query_heads / kv_heads; }

@@ -73,6 +73,7 @@ Layout layout_of(const Problem& p, int tiling) {
   layout.spoiled = take(2 * t.keys() * sizeof(uint16_t));
   if (p.mask.data)
     layout.bias = take(4 * t.bias_stride() * (is_same_for_all_rows(p.mask) ? 1 : t.rows()));
+  if (p.logit_offsets) layout.offsets = take(4 * t.rows());
   // In the end, warps that split the keys hand their sums to the first.
   layout.bytes = std::max(layout.bytes, (t.key_warps - 1) * kWarpSize * 4 * (t.dim / 2 + 4));
   return layout;

@@ -70,6 +70,7 @@ struct Layout {
   int addresses;  // pointers (2, 2, keys): of two steps, for keys and values
   int spoiled;    // uint16_t (2, keys); see scrub_values
   int bias;       // float (rows or 1, bias_stride)
+  int offsets;    // float[rows], if there are logit offsets
   int bytes;
 };
 

@@ -41,6 +41,17 @@ class WarpAttention {
     }
   }
 
+  // A decoded key beyond FP16's range is infinite, and only that makes such a product infinite. It
+  // becomes NaN, which neither a softcap nor a weight of zero can pass off as a result.
+  __device__ static void expose_overflow(Logits& logits) {
+    for_each(logits, [](float& logit, int, int) { logit = fmaf(logit, 0, logit); });
+  }
+
+  __device__ static void add_offsets(Logits& logits, const Arguments& a) {
+    const float* offsets = shared_at<float>(a.layout.offsets) + lane_row();
+    for_each(logits, [&](float& logit, int row, int) { logit += offsets[row]; });
+  }
+
   __device__ static void scale_and_cap(Logits& logits, const Arguments& a) {
     for_each(logits, [&](float& logit, int, int) { logit *= a.logit_scale; });
     if (a.softcap != 0)

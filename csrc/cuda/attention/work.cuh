@@ -125,6 +125,10 @@ struct Work {
     return (int64_t{sequence} * a.query_heads + head(a, row)) * a.queries + query(a, row);
   }
 
+  __device__ float logit_offset(const Arguments& a, int row) const {
+    return a.logit_offsets ? a.logit_offsets[output_row(a, row)] : 0;
+  }
+
   __device__ Row seen_by(const Arguments& a, int row) const {
     const int end = first_position + query(a, row) + 1;
     return {offset(a, a.mask.strides, row), a.window ? max(end - a.window, 0) : 0,

@@ -47,12 +47,18 @@ Problem problem_of(const Tensor& query, const Stored& key, const Stored& value,
 }
 
 std::tuple<Tensor, Tensor> run(Problem& problem, const Tensor& query,
-                               const std::optional<Tensor>& sinks) {
+                               const std::optional<Tensor>& sinks,
+                               const std::optional<Tensor>& logit_offsets) {
+  if (logit_offsets) {
+    check_beside(query, "query", *logit_offsets, "logit_offsets");
+    check_logit_offsets(*logit_offsets, query);
+  }
   Call call(query);
   const Tensor output =
       call.result(with_tail(query.sizes(), 1, {problem.value.dim}), query.scalar_type());
   const Tensor logsumexp = call.result(with_tail(query.sizes(), 1, {}), ScalarType::Float);
   problem.sinks = call.dense(sinks);
+  problem.logit_offsets = static_cast<const float*>(call.dense(logit_offsets));
   problem.output = write(output);
   problem.logsumexp = write<float>(logsumexp);
   attend(call.queue(), call, problem);
@@ -63,7 +69,8 @@ std::tuple<Tensor, Tensor> attention_op(Tensor query, const Tensor& key, const T
                                         const Text& key_format, const Text& value_format,
                                         const std::optional<Tensor>& mask,
                                         const std::optional<Tensor>& sinks, double scale,
-                                        double softcap, const Text& causal, int64_t window) {
+                                        double softcap, const Text& causal, int64_t window,
+                                        const std::optional<Tensor>& logit_offsets) {
   const auto [keys, values] = check_dense_caches(query, key, value, key_format, value_format);
   query = with_dense_rows(query);
   Problem problem =
@@ -81,7 +88,7 @@ std::tuple<Tensor, Tensor> attention_op(Tensor query, const Tensor& key, const T
                     is_boolean,
                     is_boolean ? DType::f32 : parse_dtype(mask->scalar_type(), "mask")};
   }
-  return run(problem, query, sinks);
+  return run(problem, query, sinks, logit_offsets);
 }
 
 std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, const Tensor& key_pool,
@@ -90,7 +97,8 @@ std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, const Tensor& key_po
                                               const Tensor& query_starts, const Tensor& key_lengths,
                                               const std::optional<Tensor>& sinks, double scale,
                                               double softcap, int64_t window,
-                                              const std::optional<Tensor>& key_mask) {
+                                              const std::optional<Tensor>& key_mask,
+                                              const std::optional<Tensor>& logit_offsets) {
   const auto [keys, values] = check_pools(query, key_pool, value_pool, key_format, value_format);
   query = with_dense_rows(query);
   Problem problem =
@@ -112,7 +120,7 @@ std::tuple<Tensor, Tensor> paged_attention_op(Tensor query, const Tensor& key_po
   }
   problem.paging = {indices_of(block_table), indices_of(query_starts), indices_of(key_lengths),
                     int(key_pool.size(2)), key_pool.size(0)};
-  return run(problem, query, sinks);
+  return run(problem, query, sinks, logit_offsets);
 }
 
 // t: (..., row), checked and with dense rows.

@@ -162,9 +162,10 @@ kernel void tq_attend(
     const device uchar* sinks [[buffer(4)]], const device uchar* table [[buffer(5)]],
     const device uchar* starts [[buffer(6)]], const device uchar* lengths [[buffer(7)]],
     device uchar* out [[buffer(8)]], device float* logsumexp [[buffer(9)]],
-    device float* partials [[buffer(10)]], constant Attention& job [[buffer(11)]],
-    constant Scaling& scaling [[buffer(12)]], uint3 group [[threadgroup_position_in_grid]],
-    uint simdgroup [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+    device float* partials [[buffer(10)]], const device float* logit_offsets [[buffer(11)]],
+    constant Attention& job [[buffer(12)]], constant Scaling& scaling [[buffer(13)]],
+    uint3 group [[threadgroup_position_in_grid]], uint simdgroup [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
   threadgroup Query::Four all_staged[TQ_SIMDGROUPS * kStagedPerSimdgroup];
 
   const uint task = group.x * TQ_SIMDGROUPS + simdgroup, splits = uint(job.splits);
@@ -182,8 +183,11 @@ kernel void tq_attend(
 
   threadgroup Query::Four* staged = all_staged + simdgroup * kStagedPerSimdgroup;
   QueryRow rows[2 * kEights];
+  float offsets[2 * kEights];
   TQ_UNROLL for (uint r = 0; r < 2 * kEights; ++r) {
     rows[r] = query_row(job, sequence, kv_head, r / 2 * 8 + 2 * pair_of_lane(lane) + r % 2);
+    offsets[r] =
+        job.has_offsets ? logit_offsets[offset_of(job.out_strides, sequence, rows[r])] : 0.0f;
     const device uchar* numbers = query + offset_of(job.query_strides, sequence, rows[r]);
     for (uint unit = 0; unit < kKeyUnits; ++unit) {
       staged[staged_at(unit, r, lane)] =
@@ -213,7 +217,7 @@ kernel void tq_attend(
     uint hidden = 0;
     TQ_UNROLL for (uint r = 0; r < 2 * kEights; ++r) {
       TQ_UNROLL for (uint k = 0; k < 4; ++k) {
-        float logit = logits[k][r / 2][r % 2] * scaling.gain;
+        float logit = (logits[k][r / 2][r % 2] + offsets[r]) * scaling.gain;
         if (scaling.softcap != 0.0f) logit = scaling.softcap * precise::tanh(logit);
         if (may_hide) {
           const float added =

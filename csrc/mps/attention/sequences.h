@@ -16,7 +16,8 @@ struct Attention {
   long out_strides[3], out_type, sinks_type;                // in rows
   long mask_type, mask_strides[4];                          // in elements
   long table_type, starts_type, lengths_type;               // absent unless paged
-  long table_width, block_size, blocks;
+  long table_strides[2], block_size, blocks;
+  long has_offsets;  // they lie as the logsumexp does
 };
 
 struct Sequence {
@@ -85,8 +86,9 @@ TQ_INLINE Place place_of(constant Attention& job, const device uchar* table, uin
   long block = sequence;
   bool is_sound = true;
   if (job.table_type != kAbsent) {
-    block =
-        load_index(table, sequence * job.table_width + key / uint(job.block_size), job.table_type);
+    const long entry =
+        sequence * job.table_strides[0] + key / uint(job.block_size) * job.table_strides[1];
+    block = load_index(table, entry, job.table_type);
     key %= uint(job.block_size);
     is_sound = block >= 0 && block < job.blocks;
     if (!is_sound) block = 0;

@@ -183,7 +183,9 @@ def _is_indices(tensor: Tensor, *shape: int) -> bool:
 
 
 def _attends(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> bool:
-    key_format, value_format, sinks, scale, softcap, window = rest
+    key_format, value_format, sinks, scale, softcap, window, offsets = rest
+    if offsets is not None and (offsets.dtype, offsets.shape) != (torch.float32, query.shape[:-1]):
+        return False
     if key.dim() != 4 or value.shape[:-1] != key.shape[:-1] or query.dtype not in FLOAT_DTYPES:
         return False
     heads, kv_heads = query.shape[1], key.shape[1]
@@ -209,10 +211,10 @@ def _is_mask(mask: Tensor, *logits: int) -> bool:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> bool:
-    *formats, mask, sinks, scale, softcap, causal, window = rest
+    *formats, mask, sinks, scale, softcap, causal, window, offsets = rest
     return (
         query.dim() == 4
-        and _attends(query, key, value, *formats, sinks, scale, softcap, window)
+        and _attends(query, key, value, *formats, sinks, scale, softcap, window, offsets)
         and key.shape[0] == query.shape[0]
         and causal in (CAUSAL[1:] if window else CAUSAL)
         and (mask is None or _is_mask(mask, *query.shape[:3], key.shape[2]))
@@ -220,10 +222,10 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> bool:
 
 
 def paged_attention(query: Tensor, key_pool: Tensor, value_pool: Tensor, *rest: Any) -> bool:
-    key_format, value_format, table, starts, lengths, *options, mask = rest
+    key_format, value_format, table, starts, lengths, *options, mask, offsets = rest
     return (
         query.dim() == 3
-        and _attends(query, key_pool, value_pool, key_format, value_format, *options)
+        and _attends(query, key_pool, value_pool, key_format, value_format, *options, offsets)
         and key_pool.shape[2] > 0
         and table.dim() == 2
         and table.dtype in _INDEX_DTYPES

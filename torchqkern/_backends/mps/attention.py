@@ -76,6 +76,7 @@ def _plain_dense(
     options: Logits,
     out: Tensor,
     logsumexp: Tensor,
+    offsets: Tensor | None = None,
 ) -> None:
     """The reference's steps on FP32 keys and values, but that a hidden NaN stays hidden."""
     batch, heads, queries, _ = query.shape
@@ -85,7 +86,8 @@ def _plain_dense(
     step = max(1, _PLAIN_LOGITS // max(1, batch * heads * key.shape[2]))
     for first in range(0, queries, step):
         own = slice(first, first + step)
-        logits = scores(query[:, :, own].float(), key, options.scale, options.softcap)
+        own_offsets = None if offsets is None else offsets[:, :, own]
+        logits = scores(query[:, :, own].float(), key, options.scale, options.softcap, own_offsets)
         own_mask = None if mask is None else mask[:, :, own]
         own_position = None if position is None else position + first
         hidden = hidden_keys(logits, own_mask, own_position, options.window)
@@ -101,8 +103,9 @@ class Attend(Kernel):
     """query: (B, Hq, L, D); key, value: (B, Hkv, S, row); mask: (B, Hq, L, S) or None.
 
     out: (B, Hq, L, Dv) and logsumexp: (B, Hq, L) are contiguous, in some order of their first
-    three dimensions. If paged, B is 1, key and value are pools, and the three tensors of indices
-    are given; a mask is then (sequences, Hq, L, positions), and the same for all queries.
+    three dimensions, and `offsets` lie as logsumexp does. If paged, B is 1, key and value are
+    pools, and the three tensors of indices are given; a mask is then (sequences, Hq, L, positions),
+    and the same for all queries.
     """
 
     dtype: torch.dtype
@@ -126,13 +129,14 @@ class Attend(Kernel):
         options: Logits,
         out: Tensor,
         logsumexp: Tensor,
+        offsets: Tensor | None = None,
     ) -> None:
         (batch, heads, queries, _), (blocks, kv_heads, block_size, _) = query.shape, key.shape
         group, tile_rows = heads // kv_heads, 8 * self.eights
-        sequences, width, keys = batch, 0, block_size
+        sequences, keys, table_strides = batch, block_size, (0, 0)
         tiles = busy_tiles = ceil_div(queries * group, tile_rows)
         if table is not None:
-            sequences, width = table.shape
+            sequences, table_strides = len(table), (table.stride(0), table.stride(1))
             keys = min(_capacity(table, key, mask), MAX_POSITIONS)
             tiles, busy_tiles = queries * group // tile_rows + sequences, max(tiles, sequences)
 
@@ -151,13 +155,14 @@ class Attend(Kernel):
             *(*byte_strides(query), *byte_strides(key), *byte_strides(value)),
             *(*logsumexp.stride(), type_code(out), type_code(sinks)),
             *(type_code(mask), *((0, 0, 0, 0) if mask is None else mask.stride())),
-            *(type_code(table), type_code(starts), type_code(lengths), width, block_size, blocks),
+            *(type_code(table), type_code(starts), type_code(lengths)),
+            *(*table_strides, block_size, blocks, int(offsets is not None)),
         ]
         gain = min(max(options.scale / (options.softcap or 1.0), -FLOAT_MAX), FLOAT_MAX)
         attend.launch(
             (ceil_div(tiles * splits, simdgroups), kv_heads * slices, batch),
             *(query, key, value, mask, sinks, table, starts, lengths, out, logsumexp, partials),
-            *(job, [float(gain), float(options.softcap)]),
+            *(offsets, job, [float(gain), float(options.softcap)]),
         )
         if partials is not None:
             merge = shader("attention/merge.metal", 2)
@@ -179,11 +184,12 @@ class Attend(Kernel):
         options: Logits,
         out: Tensor,
         logsumexp: Tensor,
+        offsets: Tensor | None = None,
     ) -> None:
         stored = (key, self.key_format), (value, self.value_format)
         if table is None or starts is None or lengths is None:
             key, value = (kv_read(*rows) for rows in stored)
-            _plain_dense(query, key, value, mask, sinks, options, out, logsumexp)
+            _plain_dense(query, key, value, mask, sinks, options, out, logsumexp, offsets)
             return
         out.fill_(torch.nan)
         logsumexp.fill_(torch.nan)
@@ -202,7 +208,8 @@ class Attend(Kernel):
                 .flatten(1, 2)[None, :, :length]
                 for pool, format in stored
             )
-            own = [t[:, :, bounds[n] : bounds[n + 1]] for t in (query, out, logsumexp)]
+            by_query = (query, out, logsumexp, *([] if offsets is None else [offsets]))
+            own = [t[:, :, bounds[n] : bounds[n + 1]] for t in by_query]
             own_mask = None if mask is None else mask[n, None, :, : own[0].shape[2], :length]
             _plain_dense(own[0], key, value, own_mask, sinks, options, *own[1:])
 
@@ -214,20 +221,21 @@ class Attend(Kernel):
         value = _stored(randn(*shape, self.value_dim), self.value_format)
         query = randn(1, 2, queries, self.key_dim, dtype=self.dtype)
         results = randn(1, 2, queries, self.value_dim, dtype=self.dtype), randn(1, 2, queries)
+        shifted = *results, 4 * randn(1, 2, queries)
         scale = self.key_dim**-0.5
         capped, bare = Logits(scale, 2.0, "lower_right", 128), Logits(scale, 0.0, "lower_right", 0)
         if self.paged:
             table = torch.tensor([[4, 8, 0, 6, 2, 7, 1, 5, 3], [5, 3] + [-1] * 7])
             starts, lengths = torch.tensor([0, 1, queries]), torch.tensor([131, 20])
             seen = (randn(2, 1, 1, 131) > -1).expand(2, 2, queries, 131)
-            yield query, key, value, seen, randn(2), table, starts, lengths, capped, *results
+            yield query, key, value, seen, randn(2), table, starts, lengths, capped, *shifted
             paging = table[:, :2], starts, torch.tensor([1, 32])
             yield query, key, value, None, None, *paging, bare, *results
             return
         mask = randn(1, 2, queries, 130)
         mask[..., 70] = mask[0, 1, 0] = -torch.inf
         value[:, :, 70] = torch.nan if value.is_floating_point() else 255  # a scale of NaN
-        yield query, key, value, mask, randn(2), None, None, None, capped, *results
+        yield query, key, value, mask, randn(2), None, None, None, capped, *shifted
         yield query, key[:, :, :45], value[:, :, :45], *[None] * 5, bare, *results
 
 

@@ -117,6 +117,7 @@ def _attend(
     sinks: Tensor | None,
     paging: tuple[Tensor, ...],
     options: Logits,
+    offsets: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """query: (B, Hq, L, D), or with `paging`, (T, Hq, D)."""
     key, value, key_format, value_format = cache
@@ -126,14 +127,17 @@ def _attend(
     if shape.numel() == 0:
         return results
     query, (out, logsumexp) = with_dense_rows(query), results
+    offsets = _dense(offsets)
     if paging:
+        paging = paging[0], *(t.contiguous() for t in paging[1:])
+        offsets = None if offsets is None else offsets.T[None]
         query, out, logsumexp = (t.transpose(0, 1)[None] for t in (query, out, logsumexp))
     rows = query.shape[2] * query.shape[1] // key.shape[1] // (len(paging[0]) if paging else 1)
     formats, eights = (key_format, value_format), eights_for(rows, *dims)
     Attend(query.dtype, *formats, *dims, eights, bool(paging)).run(
         *(query, _stored(key, key_format), _stored(value, value_format), mask, _dense(sinks)),
-        *(map(_dense, paging) if paging else (None, None, None)),
-        *(options, out, logsumexp),
+        *(paging or (None, None, None)),
+        *(options, out, logsumexp, offsets),
     )
     return results
 
@@ -142,15 +146,15 @@ def attention(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     cache, (mask, sinks) = rest[:4], rest[4:6]
     if mask is not None:
         mask = mask.expand(*query.shape[:3], cache[0].shape[2])
-    return _attend(query, cache, mask, sinks, (), Logits(*rest[6:]))
+    return _attend(query, cache, mask, sinks, (), Logits(*rest[6:-1]), rest[-1])
 
 
 def paged_attention(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    sinks, scale, softcap, window, key_mask = rest[7:]
+    sinks, scale, softcap, window, key_mask, offsets = rest[7:]
     if key_mask is not None:
         key_mask = key_mask[:, None, None].expand(-1, query.shape[1], len(query), -1)
     options = Logits(scale, softcap, "lower_right", window)
-    return _attend(query, rest[:4], key_mask, sinks, rest[4:7], options)
+    return _attend(query, rest[:4], key_mask, sinks, rest[4:7], options, offsets)
 
 
 def kv_write(cache: Tensor, rows: Tensor, format: str) -> None:

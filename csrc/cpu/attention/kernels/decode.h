@@ -116,7 +116,7 @@ class Decode {
   TQ_INLINE float find_weights(int row, const Products& products, bool has_bias, Weights& weights) {
     F32 logits[kVectors], maximum = maxima_[row];
     TQ_UNROLL for (int v = 0; v < kVectors; ++v) {
-      logits[v] = scaling_(lane_sums(products + v * kLanes));
+      logits[v] = scaling_(lane_sums(products + v * kLanes) + job_.queries[row].offset);
       if (has_bias) logits[v] = biased(logits[v], load<F32>(bias_[row] + v * kLanes));
       maximum = max(logits[v], maximum);
     }

@@ -83,7 +83,7 @@ class Prefill {
   };
 
   struct Panel {
-    PanelRow maximum, total;
+    PanelRow maximum, total, offsets;
     int first_row, rows;
     KeyRange seen;
     PanelRow* queries;  // (key dim,)
@@ -108,6 +108,7 @@ class Prefill {
     for (int r = 0; r < kPanel; ++r) {
       const uint8_t* query = r < panel.rows ? queries[r].data : kZeroRow;
       read_floats(job_.dtype, query, job_.keys.dim, tile_.keys[r]);
+      if (r < panel.rows) panel.offsets[r / kLanes][r % kLanes] = queries[r].offset;
     }
     transpose(tile_.keys[0], kRowStride, kPanel, key_dim, floats(panel.queries), kPanel);
     __builtin_memset(panel.sums, 0, round_up(job_.values.dim, kKvBlock) * sizeof(PanelRow));
@@ -163,7 +164,7 @@ class Prefill {
     TQ_UNROLL for (int v = 0; v < kPanelVectors; ++v) maximum[v] = panel.maximum[v];
     for (int i = 0; i < count; ++i) {
       TQ_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const F32 logit = scaling(weights[i][v]);
+        const F32 logit = scaling(weights[i][v] + panel.offsets[v]);
         weights[i][v] = has_bias ? biased(logit, tile_.bias[i][v]) : logit;
         maximum[v] = max(weights[i][v], maximum[v]);
       }
