@@ -7,13 +7,13 @@ from benchmarks.cuda_timing import Graph, Layer
 from benchmarks.report import Report
 from benchmarks.timing import check
 from torchqkern._backends import cuda
-from torchqkern._backends.cuda.hooks import Plan
+from torchqkern._backends.cuda.hooks import MatmulPlan
 
 COLUMNS = {"layer": "", "M": "d", "cuBLAS us": ".1f", "chosen": "", "chosen us": ".1f"}
 COLUMNS |= {"best": "", "best us": ".1f", "lost": ".0%"}
 
 
-def is_plausible(plan: Plan, tokens: int, rows: int) -> bool:
+def is_plausible(plan: MatmulPlan, tokens: int, rows: int) -> bool:
     """Leaves out tiles far from the token count, and splits on a GPU that is already full."""
     blocks = -(-tokens // plan.tokens) * -(-rows // plan.rows) * plan.splits
     multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count

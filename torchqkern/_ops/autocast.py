@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchqkern._ops.layout import FLOAT_DTYPES
+from torchqkern._backends.layout import FLOAT_DTYPES
 from torchqkern._ops.library import LIBRARY, ops
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.library import register_fake
 
+from torchqkern._backends.layout import FLOAT_DTYPES, packed_shape
 from torchqkern._formats import lookup
-from torchqkern._ops.layout import FLOAT_DTYPES, packed_shape
 from torchqkern._ops.library import LIBRARY
 
 

@@ -2,7 +2,8 @@
 
 import torch
 
-import torchqkern._backends.cpu  # noqa: F401
+from torchqkern._backends.schemas import ops
+
+__all__ = ["LIBRARY", "ops"]
 
 LIBRARY = torch.library.Library("torchqkern", "FRAGMENT")
-ops = torch.ops.torchqkern

@@ -1,50 +1,17 @@
 """The fake kernels and gradients of the MoE ops."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
 from torch.library import register_fake
 
+from torchqkern._backends.schemas import FfnArguments
 from torchqkern._ops import autograd
 from torchqkern._ops.fakes import check_float, check_same_device, check_shape, stack_shape
 from torchqkern._ops.library import LIBRARY, ops
-from torchqkern.reference.moe import ALPHA, LIMIT, activate
-
-
-class _FfnArguments(NamedTuple):
-    """moe_ffn's schema."""
-
-    x: Tensor
-    expert_ids: Tensor
-    router_weights: Tensor
-    gate: Tensor
-    gate_scales: Tensor
-    gate_format: str
-    up: Tensor | None
-    up_scales: Tensor | None
-    up_format: str | None
-    down: Tensor
-    down_scales: Tensor
-    down_format: str
-    gate_up_bias: Tensor | None
-    down_bias: Tensor | None
-    intermediate_size: int
-    activation: str = "silu"
-    alpha: float = ALPHA
-    limit: float = LIMIT
-    activations: str | None = None
-
-    def weights(self) -> list[tuple[Any, ...]]:
-        """Each weight as moe_matmul takes it: gate and up, fused or apart, then down."""
-        hidden, inner = self.x.shape[-1], self.intermediate_size
-        gate = (self.gate, self.gate_scales, self.gate_format)
-        down = (self.down, self.down_scales, self.down_format, hidden, inner)
-        if self.up is None:
-            return [(*gate, 2 * inner, hidden), down]
-        up = (self.up, self.up_scales, self.up_format, inner, hidden)
-        return [(*gate, inner, hidden), up, down]
+from torchqkern.reference.moe import activate
 
 
 def _check_routing(x: Tensor, expert_ids: Tensor, packed: Tensor, *weight: Any) -> None:
@@ -77,7 +44,7 @@ def _fake_matmul(
 
 @register_fake("torchqkern::moe_ffn", lib=LIBRARY)
 def _fake_ffn(*args: Any) -> Tensor:
-    a = _FfnArguments(*args)
+    a = FfnArguments(*args)
     for weight in a.weights():
         _check_routing(a.x, a.expert_ids, *weight)
     check_same_device(
@@ -128,7 +95,7 @@ class _Matmul(torch.autograd.Function):
         return grad_x.sum(1) if ctx.x_is_shared else grad_x, *[None] * 7
 
 
-def _unfused_ffn(a: _FfnArguments) -> Tensor:
+def _unfused_ffn(a: FfnArguments) -> Tensor:
     """moe_ffn from differentiable parts, in FP32."""
     *first, down = a.weights()
     x, ids = a.x.float(), a.expert_ids
@@ -162,7 +129,7 @@ class _Ffn(torch.autograd.Function):
             # Fresh views, or x's gradient would count its path through router_weights twice.
             for i in wanted:
                 args[i] = args[i].view_as(args[i])
-            y = _unfused_ffn(_FfnArguments(*args))
+            y = _unfused_ffn(FfnArguments(*args))
         grads = torch.autograd.grad(
             y, [args[i] for i in wanted], grad.to(y.dtype), create_graph=torch.is_grad_enabled()
         )

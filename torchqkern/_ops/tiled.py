@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 from torch.library import register_fake
 
-from torchqkern._ops.layout import PANEL_ROWS, panel_count
+from torchqkern._backends.layout import PANEL_ROWS, TILE_WEIGHTS, panel_count
 from torchqkern._ops.library import LIBRARY, ops
-
-TILE_WEIGHTS = 1 << 21
 
 LIBRARY.define(
     "_linear_backward(Tensor grad, Tensor packed, Tensor scales, str format, int out_features, "

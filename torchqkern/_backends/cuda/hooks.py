@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Plan:
+class MatmulPlan:
     """How one matmul runs: a block computes `tokens` x `rows`, over 1/`splits` of K."""
 
     tiling: int
@@ -63,11 +63,11 @@ class Hooks:
 
     def plans(
         self, index: int, format: str, rows: int, columns: int, tokens: int
-    ) -> tuple[Plan, list[Plan]]:
+    ) -> tuple[MatmulPlan, list[MatmulPlan]]:
         """The planner's choice, and every plan that the device can run."""
         lines = self.call("tq_cuda_plans", index, format, rows, columns, tokens).splitlines()
         chosen, *possible = (
-            Plan(int(words[0]), int(words[1]), words[2], int(words[3]), int(words[4]))
+            MatmulPlan(int(words[0]), int(words[1]), words[2], int(words[3]), int(words[4]))
             for words in map(str.split, lines)
         )
         return chosen, possible
@@ -81,9 +81,11 @@ class Hooks:
         return last, every
 
     @contextmanager
-    def forcing(self, plan: Plan | AttentionPlan) -> Iterator[None]:
+    def forcing(self, plan: MatmulPlan | AttentionPlan) -> Iterator[None]:
         """Makes this thread's matmuls on tensor cores, or its attention, use `plan`."""
-        name = "tq_cuda_force_plan" if isinstance(plan, Plan) else "tq_cuda_force_attention_plan"
+        name = (
+            "tq_cuda_force_plan" if isinstance(plan, MatmulPlan) else "tq_cuda_force_attention_plan"
+        )
         force = getattr(self._library, name)
         force(plan.tiling, plan.splits)
         try:

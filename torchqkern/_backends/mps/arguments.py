@@ -11,8 +11,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from torchqkern._backends.layout import FLOAT_DTYPES
 from torchqkern._backends.mps.attention import CAUSAL, FLOAT_MAX, MAX_POSITIONS
 from torchqkern._backends.mps.layout import matrix_shape
+from torchqkern._backends.schemas import FfnArguments, ops
 from torchqkern._formats import (
     FPX,
     GGML,
@@ -22,9 +24,6 @@ from torchqkern._formats import (
     MAX_HEAD_DIM,
     lookup,
 )
-from torchqkern._ops.layout import FLOAT_DTYPES
-from torchqkern._ops.library import ops
-from torchqkern._ops.moe import _FfnArguments
 from torchqkern.reference.moe import ACTIVATIONS, ALPHA, LIMIT
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
@@ -144,7 +143,7 @@ def moe_matmul(x: Tensor, ids: Tensor, packed: Tensor, *rest: Any) -> bool:
 
 
 def moe_ffn(*arguments: Any) -> bool:
-    a = _FfnArguments(*arguments)
+    a = FfnArguments(*arguments)
     if a.x.dim() != 2 or a.gate.dim() != 3 or not (
         (a.up is None) == (a.up_scales is None) == (a.up_format is None)
     ):  # fmt: skip

@@ -17,8 +17,8 @@ from torchqkern._backends.mps.shader import (
     type_code,
 )
 from torchqkern._backends.mps.trust import Kernel, Samples
+from torchqkern._backends.schemas import ops
 from torchqkern._formats import KV_DTYPES
-from torchqkern._ops.library import ops
 from torchqkern.reference.attention import (
     first_position,
     grouped_product,

@@ -6,8 +6,8 @@ It has the shape of the CPU's, so FPx rows are padded to 32 columns. Packing nee
 import torch
 from torch import Tensor
 
+from torchqkern._backends.layout import PANEL_ROWS, packed_shape
 from torchqkern._formats import lookup
-from torchqkern._ops.layout import PANEL_ROWS, packed_shape
 
 UNIT = 32  # the weights that a shader unpacks at once
 _MPS = torch.device("mps")

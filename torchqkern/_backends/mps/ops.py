@@ -13,9 +13,8 @@ from torchqkern._backends.mps.layout import padded_rows, with_dense_rows
 from torchqkern._backends.mps.products import Combine, Gate, product_for
 from torchqkern._backends.mps.rows import MAX_RANK, Decode, Hadamard, Write
 from torchqkern._backends.mps.shader import check_count
+from torchqkern._backends.schemas import FfnArguments, ops
 from torchqkern._formats import KV_BLOCK_BYTES, KV_DTYPES
-from torchqkern._ops.library import ops
-from torchqkern._ops.moe import _FfnArguments
 
 _WORD = 4  # the widest alignment that a block needs
 
@@ -89,7 +88,7 @@ def moe_matmul(x: Tensor, expert_ids: Tensor, *rest: Any) -> Tensor:
 
 def moe_ffn(*rest: Any) -> Tensor:
     """What lies between the products is FP32, so the result is rounded once."""
-    a = _FfnArguments(*rest)
+    a = FfnArguments(*rest)
     _check_mode(a.activations)
     x, ids, inner = a.x.contiguous(), a.expert_ids.contiguous(), a.intermediate_size
     *first, down = a.weights()

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchqkern import reference
+from torchqkern._backends.layout import FLOAT_DTYPES, PANEL_ROWS, TILE_WEIGHTS
 from torchqkern._backends.mps.layout import UNIT, pack, padded_rows
 from torchqkern._backends.mps.shader import (
     ELEMENTS,
@@ -20,10 +21,8 @@ from torchqkern._backends.mps.shader import (
     type_code,
 )
 from torchqkern._backends.mps.trust import Kernel, Samples
+from torchqkern._backends.schemas import ops
 from torchqkern._formats import lookup
-from torchqkern._ops.layout import FLOAT_DTYPES, PANEL_ROWS
-from torchqkern._ops.library import ops
-from torchqkern._ops.tiled import TILE_WEIGHTS
 from torchqkern.reference.moe import ACTIVATIONS, ALPHA, activate
 
 # For each count of tokens that matvec.metal takes at once, the rows that still fit the registers.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchqkern import reference
+from torchqkern._backends.layout import FLOAT_DTYPES, TILE_WEIGHTS
 from torchqkern._backends.mps.layout import pack, padded_rows
 from torchqkern._backends.mps.shader import (
     LANES,
@@ -18,10 +19,8 @@ from torchqkern._backends.mps.shader import (
     type_code,
 )
 from torchqkern._backends.mps.trust import Kernel, Samples
+from torchqkern._backends.schemas import ops
 from torchqkern._formats import KV_BLOCK, KV_BLOCK_BYTES, KV_DTYPES, lookup
-from torchqkern._ops.layout import FLOAT_DTYPES
-from torchqkern._ops.library import ops
-from torchqkern._ops.tiled import TILE_WEIGHTS
 
 MAX_RANK = 4  # of a tensor of rows that a shader addresses
 _SIMDGROUPS = 4

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchqkern._backends import cuda
-from torchqkern._ops.layout import FLOAT_DTYPES
+from torchqkern._backends.layout import FLOAT_DTYPES
 
 # They reach the decode, small-batch and prefill kernels.
 TOKENS = (1, 3, 9, 70)

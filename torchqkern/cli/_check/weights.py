@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchqkern import reference
+from torchqkern._backends.layout import FLOAT_DTYPES
 from torchqkern._formats import FPX, GGML, lookup
-from torchqkern._ops.layout import FLOAT_DTYPES
 from torchqkern._ops.library import ops
 from torchqkern._weights.linear import linear
 from torchqkern._weights.moe import moe_ffn, moe_matmul

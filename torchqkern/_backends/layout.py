@@ -1,0 +1,49 @@
+"""The shape of a packed weight on each kind of device. Its content is the kernels' business."""
+
+import torch
+
+from torchqkern._backends import cuda
+from torchqkern._formats import Format
+
+# Every layout holds a weight as self-contained panels of this many rows, along its first axis.
+PANEL_ROWS = 16
+TILE_WEIGHTS = 1 << 21  # that code in plain torch dequantizes at once
+_CPU_FPX_COLUMNS = 32
+_CUDA_TILE_COLUMNS = 64
+_CUDA_TILE_PADDING = {"iq4_xs": 8}  # whose 6-bit scales take a byte each
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def panel_count(out_features: int) -> int:
+    return _ceil_div(out_features, PANEL_ROWS)
+
+
+def _cpu_panel_bytes(format: Format, in_features: int) -> int:
+    if format.is_fpx:
+        in_features = _ceil_div(in_features, _CPU_FPX_COLUMNS) * _CPU_FPX_COLUMNS
+    return PANEL_ROWS * format.row_bytes(in_features)
+
+
+def packed_shape(
+    format: Format, out_features: int, in_features: int, device: torch.device
+) -> tuple[int, ...]:
+    """The shape of one packed matrix. MPS and the meta device take the CPU's."""
+    if device.type == "cuda":
+        tile_bytes = PANEL_ROWS * _CUDA_TILE_COLUMNS * format.block_bits // (8 * format.block)
+        tile_bytes += _CUDA_TILE_PADDING.get(format.name, 0)
+        return panel_count(out_features), _ceil_div(in_features, _CUDA_TILE_COLUMNS), tile_bytes
+    return panel_count(out_features), _cpu_panel_bytes(format, in_features)
+
+
+def check_device(device: torch.device) -> None:
+    """Raises unless there are kernels for weights on `device`."""
+    if device.type in ("cpu", "mps", "meta"):
+        return
+    if device.type != "cuda":
+        raise ValueError(f"a quantized weight must be on cpu, cuda, mps or meta, got {device}")
+    cuda.hooks()  # raises, with the reason, if the kernels are not loaded
