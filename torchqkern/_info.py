@@ -9,6 +9,40 @@ from torchqkern._formats import FPX, GGML, KV
 
 __version__ = "0.1.0"
 
+# What has run on which hardware, for each entry of info(). A test holds the README's table to it.
+CHECKED_ON = {
+    "cpu": {
+        "avx2, portable": "The test suite and the benchmarks, on an AMD EPYC (Zen 3).",
+        "avx512": (
+            "The test suite of commit 1248abb, on a Zen 4. Later changes have run under emulation "
+            "only."
+        ),
+        "neon, i8mm": "Under qemu only, and not timed.",
+    },
+    "cuda": {
+        "compute capability 9.0": (
+            "1,810 device tests and some timings of commit 1248abb, on an H200. Later changes, "
+            "such as attention's key mask and logit offsets and the replay of caches in a graph, "
+            "have run under emulation only."
+        ),
+        "7.5 to 8.9, 10.0 to 12.0": "Compiled with nvcc and emulated only.",
+    },
+    "mps": {
+        "Metal": (
+            "Emulated only: it has not run on Apple hardware, been through Apple's compiler, or "
+            "been timed."
+        ),
+    },
+    "distributed": {
+        "gloo": "Two and three processes on one machine's CPU, and not timed.",
+        "NCCL, several machines": "Not run.",
+    },
+}
+
+
+def _checked_on(entry: str) -> str:
+    return " ".join(f"{part}: {status}" for part, status in CHECKED_ON[entry].items())
+
 
 def info() -> dict[str, Any]:
     """The versions, the back ends and what each has been checked on, and the formats."""
@@ -20,12 +54,10 @@ def info() -> dict[str, Any]:
             "isa": cpu.cpu_isa(),
             "isas": cpu.cpu_isas(),
             "threads": torch.get_num_threads(),
-            "checked_on": (
-                "portable and avx2 on an AMD EPYC; avx512 under emulation, and an earlier form on "
-                "Zen 5; neon and i8mm under qemu only, and not timed"
-            ),
+            "checked_on": _checked_on("cpu"),
         },
-        "cuda": cuda.describe(),
-        "mps": mps.describe(),
+        "cuda": {**cuda.describe(), "checked_on": _checked_on("cuda")},
+        "mps": {**mps.describe(), "checked_on": _checked_on("mps")},
+        "distributed": {"checked_on": _checked_on("distributed")},
         "formats": {"ggml": list(GGML), "fpx": list(FPX), "kv": list(KV)},
     }

@@ -10,7 +10,6 @@ from torchqkern._backends.cuda import probes
 from torchqkern._backends.cuda.hooks import Hooks
 
 LIBRARY_PATH = Path(__file__).parent.with_name("_C_cuda.abi3.so")
-_CHECKED_ON = "emulation only: compiled with nvcc, and not yet run or timed on a GPU"
 # A weight says what is missing when it is moved.
 _OPS_WITHOUT_A_WEIGHT = (
     "attention",
@@ -69,7 +68,7 @@ def describe() -> dict[str, Any]:
     else:
         devices = [_describe_device(index) for index in range(torch.cuda.device_count())]
         state = {"available": True, "devices": devices}
-    return {"built": LIBRARY_PATH.is_file(), **state, "checked_on": _CHECKED_ON}
+    return {"built": LIBRARY_PATH.is_file(), **state}
 
 
 def check_primitives(device: torch.device) -> list[tuple[str, bool]]:

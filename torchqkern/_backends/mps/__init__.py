@@ -13,11 +13,6 @@ import torch
 
 from torchqkern._backends.mps import ops, trust
 
-_CHECKED_ON = (
-    "emulation only: Metal has not run on Apple hardware, has not been through Apple's compiler, "
-    "and has not been timed"
-)
-
 
 def register(library: torch.library.Library) -> None:
     for name, kernel in ops.KERNELS.items():
@@ -45,6 +40,6 @@ def machine() -> dict[str, str]:
 def describe() -> dict[str, Any]:
     reason = why_unavailable()
     if reason is not None:
-        return {"available": False, "reason": reason, "checked_on": _CHECKED_ON}
+        return {"available": False, "reason": reason}
     fallbacks = [str(kernel) for kernel, fault in trust.FAULTS.items() if fault]
-    return {"available": True, **machine(), "fallbacks": fallbacks, "checked_on": _CHECKED_ON}
+    return {"available": True, **machine(), "fallbacks": fallbacks}
