@@ -1,0 +1,102 @@
+"""A vocabulary as a pipeline of the `tokenizers` library: byte-level BPE, or SentencePiece.
+
+transformers' own conversion goes through tokenizer classes that bring default tokens of their own,
+and respells control tokens. Here every token keeps the file's spelling and id, and none is added.
+"""
+
+import re
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.tokenization_utils_base import generate_merges
+
+from torchqkern.hf.gguf.tokenizer.vocabulary import Vocabulary
+from torchqkern.hf.gguf.tokenizer.words import WordRule
+
+_SPACE = "▁"
+
+
+def _exactly(tokens: list[str]) -> str:
+    return rf"\A(?:{'|'.join(map(re.escape, tokens))})\z"
+
+
+def _merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
+    for merge in vocabulary.items("merges", str):
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise vocabulary.file.inconsistent(
+                f"its vocabulary makes no tokenizer: it lacks a token of the merge {merge!r:.60}"
+            )
+        merges.append((left, right))
+    return merges
+
+
+def _byte_level(
+    vocabulary: Vocabulary, ids: dict[str, int], whole: list[str], words: WordRule
+) -> Tokenizer:
+    merges = _merges(vocabulary, ids)
+    backend = Tokenizer(models.BPE(ids, merges, ignore_merges=words.whole_words))
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in words.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
+    # ByteLevel reads any token as bytes if it can, as it can the "é" of a user's "<café>".
+    letters = bytes_to_unicode()
+    alphabet = set(letters.values())
+    respell = [
+        decoders.Replace(Regex(_exactly([token])), "".join(map(letters.get, token.encode())))
+        for token in sorted(whole, key=len, reverse=True)  # it grows, so none is respelled twice
+        if len(token) > 1 and not token.isascii() and set(token) <= alphabet
+    ]
+    backend.decoder = decoders.Sequence([*respell, decoders.ByteLevel()])
+    return backend
+
+
+def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int], whole: list[str]) -> Tokenizer:
+    """As llama.cpp runs it: a space goes before the text, and after each whole token."""
+    scores = vocabulary.items("scores", float, int, count=len(ids))
+    by_token = dict(zip(vocabulary.tokens, scores, strict=True))
+    for index in vocabulary.controls:  # no text may merge into one
+        del by_token[vocabulary.tokens[index]]
+    options = {"unk_token": vocabulary.roles["unk"], "fuse_unk": True, "byte_fallback": True}
+    backend = Tokenizer(models.BPE(ids, generate_merges(ids, by_token), **options))
+
+    usual = not vocabulary.architecture.startswith("gemma")
+    prefix = vocabulary.file.get("tokenizer.ggml.add_space_prefix", bool, usual)
+    steps = [normalizers.Prepend(_SPACE)] * prefix + [normalizers.Replace(" ", _SPACE)]
+    backend.normalizer = normalizers.Sequence(steps)
+    space: str | Regex = _SPACE
+    if verbatim := [token for token in whole if _SPACE in token]:
+        # \G ties each match to the last, so a token that is refused at its start has none.
+        space = Regex(rf"\G(?!{_exactly(verbatim)})[^{_SPACE}]*\K{_SPACE}")
+    undo = [decoders.Replace(space, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence(undo + [decoders.Strip(" ", left=1)] * prefix)
+    return backend
+
+
+def _is_phi3(vocabulary: Vocabulary) -> bool:
+    """Some are converted as llama, and llama.cpp knows those by their name."""
+    name = vocabulary.file.get("general.name", str, "").lower()
+    return vocabulary.words is None and bool(
+        vocabulary.architecture == "phi3" or re.search("phi-?3", name)
+    )
+
+
+def build(vocabulary: Vocabulary) -> Tokenizer:
+    ids = {token: index for index, token in enumerate(vocabulary.tokens)}
+    whole = [vocabulary.tokens[index] for index in sorted(vocabulary.controls | vocabulary.users)]
+    if vocabulary.words is None:
+        backend = _sentencepiece(vocabulary, ids, whole)
+    else:
+        backend = _byte_level(vocabulary, ids, whole, vocabulary.words)
+    # Phi-3 never sees the line ends that its chat template writes after its controls.
+    strips = set(whole) - {"<unk>", "<s>", "<|endoftext|>"} if _is_phi3(vocabulary) else set()
+    backend.add_tokens(  # in one call, since each rebuilds the matcher of all
+        [
+            AddedToken(
+                t, rstrip=t in strips, normalized=False, special=ids[t] in vocabulary.controls
+            )
+            for t in whole
+        ]
+    )
+    return backend
