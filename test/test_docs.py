@@ -6,10 +6,13 @@ cli/test_manual.py runs the examples of the command line.
 import re
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 from gguf_files import small_model, write_model
+from hub import skip_if_unreachable
 from support import torchrun
+from transformers import AutoConfig
 
 import torchqkern as tq
 
@@ -49,12 +52,18 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         if gpu and not getattr(torch, gpu[1]).is_available():
             compile(code, str(page), "exec")
             continue
-        try:
+        with skip_if_unreachable():
             exec(compile(code, str(page), "exec"), names)
-        except OSError as error:
-            if not DOWNLOADS.search(code):
-                raise
-            pytest.skip(f"the model could not be downloaded: {error}")
+
+
+def test_only_a_hub_that_cannot_be_reached_skips_an_example(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(pytest.skip.Exception), skip_if_unreachable():
+        AutoConfig.from_pretrained("someone/model", cache_dir=tmp_path)
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(BaseException) as caught, skip_if_unreachable():
+        AutoConfig.from_pretrained(tmp_path)
+    assert caught.type is OSError
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
