@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -78,6 +79,7 @@ def test_an_error_loses_nothing_that_was_measured(run, files):
         ("-p 8,", "got ''"),
         ("-p 8-4", "a range must rise"),
         ("-p 1-8*1", "a range must rise"),
+        ("-p 1-999 -d 1-999 -t 1-999", "at most 100,000"),
         ("-pg 8", "two counts"),
         ("-r 0", "--repetitions"),
         ("-o csv", "'md', 'json'"),
@@ -121,6 +123,13 @@ def test_compare_pairs_the_same_tests(run, tmp_path):
 | m.gguf | f16 / bf16 |       2 | pp512      | 200.00 ± 0.50 | 300.00 ± 0.50 |    1.50x |
 | m.gguf | bf16       |       2 | tg128 @ d9 |               |  30.00 ± 0.50 |          |""",
     )
+
+
+def test_compare_pairs_one_row_with_each_of_several(run, tmp_path):
+    a = report(tmp_path / "a.json", {"n_gen": 1, "avg_ts": 1, "format": "bf16"})
+    rows = [{"n_gen": 1, "avg_ts": bits, "format": f"q{bits}_0"} for bits in (4, 8)]
+    out = run("bench compare", a, report(tmp_path / "b.json", *rows)).out
+    assert re.findall(r"(bf16 / q\d).* (\d).00x", out) == [("bf16 / q4", "4"), ("bf16 / q8", "8")]
 
 
 def test_compare_reads_what_bench_writes(run, files, tmp_path):

@@ -27,7 +27,7 @@ def expected(model, tokenizer, ids, count, **options):
 
 
 def test_it_answers_as_transformers_does(run, files):
-    ids = files.tokenizer.encode("user: hello<|im_end|>assistant: ", add_special_tokens=False)
+    ids = files.tokenizer.encode("user: hello<|im_end|>assistant: ")
     _, out, err = run(GREEDY, "-p hello -n 12 -ub 5 -m", files.folder)
     assert out == expected(files.model, files.tokenizer, ids, 12)
     rate = r"tokens, [\d,.]+ tokens/s"
@@ -59,8 +59,8 @@ def test_what_the_model_is_given(run, files, passes, tmp_path, monkeypatch):
 
     (tmp_path / "own.jinja").write_text("{{ bos_token }}[{{ messages[-1].content }}]\n")
     assert prompt("-p a -no-cnv") == "<s>a"
-    assert prompt("-p a -sys b") == "system: b<|im_end|>user: a<|im_end|>assistant: "
-    assert prompt("-p a -sysf", files.text).startswith("system: hello, line 0")
+    assert prompt("-p a -sys b") == "<s>system: b<|im_end|>user: a<|im_end|>assistant: "
+    assert prompt("-p a -sysf", files.text).startswith("<s>system: hello, line 0")
     assert prompt("-p a --chat-template-file", tmp_path / "own.jinja") == "<s>[a]"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"a\r\nb\n\n")))
     assert prompt("-no-cnv -f -") == "<s>a\nb\n"
@@ -191,6 +191,11 @@ def test_bad_options(options, cause, run, files):
 
 def test_a_template_that_fails(run, files, tmp_path):
     path = tmp_path / "own.jinja"
-    for content, cause in [("{% if", "the chat template failed"), ("", "is empty")]:
+    for content, cause in [
+        ("{% if", "the chat template failed"),
+        ("", "is empty"),
+        ("{{ 'a b ' * 300000 }}", "it wrote 1,200,000 characters"),
+    ]:
         path.write_text(content)
-        run.refuses(cause, "generate -p a -m", files.gguf, "--chat-template-file", path)
+        for model in (files.gguf, files.folder):
+            run.refuses(cause, "generate -p a -m", model, "--chat-template-file", path)

@@ -137,9 +137,9 @@ def test_a_warning_is_one_line(run, files):
     assert err.startswith("torchqkern: warning: many models overflow") and err.count("\n") == 1
 
 
-def test_verbose_keeps_the_traceback(files):
-    with pytest.raises(ValueError, match="not a GGUF file"):
-        cli.main(["bench", "-v", "-m", str(files.text)])
+def test_verbose_adds_the_traceback(run, files):
+    status, _, err = run.attempt("bench -v -m", files.text)
+    assert status == 1 and err.startswith("Traceback") and "not a GGUF file" in err
 
 
 @pytest.mark.parametrize(

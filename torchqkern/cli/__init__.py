@@ -7,12 +7,13 @@ import argparse
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from torchqkern.cli import bench, check, compare, generate, info, perplexity, quantize
-from torchqkern.cli._console import note, reason
+from torchqkern.cli._console import line, note, plain, reason
 
 _COMMANDS: dict[str, Any] = {
     "info": info,
@@ -28,7 +29,7 @@ _COMMANDS: dict[str, Any] = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """One line, without the usage."""
-        self.exit(2, f"{self.prog}: error: {message}\n")
+        self.exit(2, f"{self.prog}: error: {line(message)}\n")
 
     def _get_option_tuples(self, option_string: str) -> list[Any]:
         """argparse would read llama.cpp's other flags, such as -fa, as -f with the value "a"."""
@@ -58,8 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(words)
     try:
         with warnings.catch_warnings():
-            if not args.verbose:
-                warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
             status = args.run(args)
             sys.stdout.flush()
             return status
@@ -71,6 +71,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except Exception as error:  # a bad file can make transformers and its helpers raise anything
         if args.verbose:
-            raise
+            print(plain(traceback.format_exc()), end="", file=sys.stderr)
         note(f"error: {reason(error)}")
         return 1

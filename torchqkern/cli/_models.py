@@ -1,5 +1,6 @@
 """Finds and loads the model and the tokenizer that a command names."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchqkern.cli._console import reason
+from torchqkern.cli._console import plain, reason
 from torchqkern.cli._options import AS_STORED
 from torchqkern.nn._convert import formats_of, quantize_
 
@@ -76,30 +77,41 @@ def source_of(args: Any) -> Source:
     return sources([args.model] if args.model else [], args.hf_repo, files)[0]
 
 
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return plain(super().format(record))
+
+
 @contextmanager
 def transformers_ready(verbose: bool, threads: int | None = None) -> Iterator[None]:
     """Imports transformers, and keeps its log and its progress bars out of pipes and errors."""
     if find_spec("transformers") is None:
         raise ImportError("this command needs transformers: run `pip install 'torchqkern[hf]'`")
     from huggingface_hub import logging as hub_logging
-    from transformers import logging
+    from transformers import logging as transformers_logging
 
     import torchqkern.hf  # noqa: F401  (registers the quantizer and the attention)
 
     def bar(factory: Any, args: Any, options: dict[str, Any]) -> Any:
-        return factory(*args, **options | {"leave": False, "disable": not sys.stderr.isatty()})
+        quiet = {"leave": False, "disable": not sys.stderr.isatty()}
+        return factory(*args, **options | quiet)
 
-    levels = {log: log.get_verbosity() for log in (logging, hub_logging)}
-    hook, threads_before = logging.set_tqdm_hook(bar), torch.get_num_threads()
+    levels = {log: log.get_verbosity() for log in (transformers_logging, hub_logging)}
+    formatters = {h: h.formatter for log in levels for h in log.get_logger().handlers}
+    hook, threads_before = transformers_logging.set_tqdm_hook(bar), torch.get_num_threads()
     torch.set_num_threads(threads or threads_before)
     for log, level in levels.items():
         log.set_verbosity(level if verbose else logging.CRITICAL)
+    for handler in formatters:
+        handler.setFormatter(_PlainFormatter())
     try:
         yield
     finally:
         for log, level in levels.items():
             log.set_verbosity(level)
-        logging.set_tqdm_hook(hook)
+        for handler, formatter in formatters.items():
+            handler.setFormatter(formatter)
+        transformers_logging.set_tqdm_hook(hook)
         torch.set_num_threads(threads_before)
 
 

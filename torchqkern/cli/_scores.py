@@ -15,6 +15,7 @@ class Scores:
 
     def __init__(self) -> None:
         self._values: defaultdict[str, array[float]] = defaultdict(lambda: array("f"))
+        self._total_loss = 0.0
 
     def add(self, targets: Tensor, logits: Tensor, base_logits: Tensor | None = None) -> None:
         """targets: (tokens,). Logits: (tokens, vocabulary)."""
@@ -31,10 +32,18 @@ class Scores:
                 if not values.isfinite().all():
                     raise ValueError("the logits are not finite; if --dtype is f16, try bf16")
                 self._values[name].extend(values.tolist())
+            self._total_loss += new["loss"].sum().item()
+
+    def perplexity_so_far(self) -> float:
+        return _exp(self._total_loss / len(self._values["loss"]))
 
     def __getitem__(self, name: str) -> Tensor:
         """Each token's "loss" and, with a base, its "base loss", "kl" and "same top"; in nats."""
         return torch.frombuffer(self._values[name], dtype=torch.float32).double()
+
+
+def _exp(value: float) -> float:
+    return torch.tensor(value, dtype=torch.float64).exp().item()  # math.exp can overflow
 
 
 def mean(values: Tensor) -> tuple[float, float]:
@@ -46,5 +55,4 @@ def mean(values: Tensor) -> tuple[float, float]:
 def exp_mean(values: Tensor) -> tuple[float, float]:
     """Of losses, the perplexity and its standard error."""
     average, error = mean(values)
-    result = torch.tensor(average, dtype=torch.float64).exp().item()  # math.exp can overflow
-    return result, result * error
+    return _exp(average), _exp(average) * error

@@ -4,6 +4,7 @@ import argparse
 import copy
 import gc
 import json
+import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -21,6 +22,8 @@ from torchqkern.cli._console import markdown, mebibytes, progress
 from torchqkern.cli._engine import Engine, check_context, speed_up
 from torchqkern.cli._options import add_list, integer
 from torchqkern.nn._convert import formats_of, parameter_bytes
+
+_MOST_TESTS = 100_000
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,10 @@ def _tests(args: argparse.Namespace) -> list[Test]:
     sizes = [size for size in sizes + (args.pg or []) if any(size)]
     if not sizes:
         raise ValueError("there is nothing to time: -p and -n are both 0")
+    lists = [sizes, args.n_depth, args.format, args.dtype, args.cache_type_k, args.cache_type_v]
+    count = math.prod(len(values) for values in [*lists, args.ubatch_size, args.threads] if values)
+    if count > _MOST_TESTS:
+        raise ValueError(f"the options make {count:,} tests, and at most {_MOST_TESTS:,} are run")
     return [Test(pp, tg, depth) for depth in args.n_depth or [0] for pp, tg in sizes]
 
 
@@ -110,7 +117,9 @@ def _formats(model: Any) -> str:
     return "+".join(names) or _options.DTYPE_NAMES[model.dtype]
 
 
-def _rows(args: argparse.Namespace, sources: list[_models.Source]) -> Iterator[dict[str, Any]]:
+def _rows(
+    args: argparse.Namespace, sources: list[_models.Source], tests: list[Test]
+) -> Iterator[dict[str, Any]]:
     loads = list(product(sources, args.format or [_options.AS_STORED], args.dtype or ["bf16"]))
     ways = product(
         args.cache_type_k or [None],
@@ -118,7 +127,6 @@ def _rows(args: argparse.Namespace, sources: list[_models.Source]) -> Iterator[d
         args.ubatch_size or [_options.UBATCH],
         args.threads or [torch.get_num_threads()],
     )
-    tests = _tests(args)
     runs = list(product(ways, tests))
     with progress("bench", len(loads) * len(runs) * args.repetitions, "run") as bar:
         for source, format, dtype in loads:
@@ -172,10 +180,10 @@ def _table(rows: list[dict[str, Any]]) -> str:
 
 def run(args: argparse.Namespace) -> int:
     sources = _models.sources(args.model or [], args.hf_repo, args.hf_file or [])
-    rows = []
+    tests, rows = _tests(args), []
     with _models.transformers_ready(args.verbose):
         try:
-            for row in _rows(args, sources):
+            for row in _rows(args, sources, tests):
                 rows.append(row)
         finally:  # an error or Ctrl-C loses nothing that was measured
             if rows:

@@ -3,12 +3,15 @@
 import argparse
 import json
 import math
+from collections import defaultdict
+from itertools import product, zip_longest
 
-from torchqkern.cli._console import markdown
+from torchqkern.cli._console import markdown, plain
 from torchqkern.cli._results import SETTINGS, Row, setting, speed, test_name
 from torchqkern.cli._text import read_text
 
-_NUMBERS = ("n_prompt", "n_gen", "avg_ts", "stddev_ts")
+_NUMBERS = ("n_prompt", "n_gen", "n_depth", "avg_ts", "stddev_ts")
+_LONGEST_SETTING = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,24 +29,35 @@ def _read(path: str) -> list[Row]:
         raise ValueError(f"{wrong}: it must be a list of tests")
     for index, row in enumerate(rows, 1):
         for key in _NUMBERS:
-            value = row.get(key)
+            value = row.get(key, 0 if key == "n_depth" else None)
             is_count = type(value) in (int, float) and 0 <= value < math.inf
             if not is_count or (key == "avg_ts" and value == 0):
                 raise ValueError(f"{wrong}: the {key} of test {index} is {value!r:.40}")
+        for key in SETTINGS:
+            if len(str(row.get(key))) > _LONGEST_SETTING:
+                raise ValueError(
+                    f"{wrong}: the {key} of test {index} has over {_LONGEST_SETTING:,} characters"
+                )
     return rows
 
 
 def _pairs(a: list[Row], b: list[Row], keys: list[str]) -> list[tuple[Row | None, Row | None]]:
-    """Rows of the same test that agree in `keys`, and the rest alone."""
+    """Rows of the same test that agree in `keys`, and the rest alone.
 
-    def identity(row: Row) -> list[str]:
-        return [test_name(row), *(setting(row, key) for key in keys)]
-
+    One such row is paired with each of several. Several on both sides are paired in order.
+    """
+    groups: defaultdict[tuple[str, ...], tuple[list[Row], list[Row]]]
+    groups = defaultdict(lambda: ([], []))
+    for side, rows in enumerate((a, b)):
+        for row in rows:
+            identity = (test_name(row), *(setting(row, key) for key in keys))
+            groups[identity][side].append(row)
     pairs: list[tuple[Row | None, Row | None]] = []
-    for one in a:
-        pairs += [(one, other) for other in b if identity(other) == identity(one)] or [(one, None)]
-    known = list(map(identity, a))
-    return pairs + [(None, other) for other in b if identity(other) not in known]
+    for ones, others in groups.values():
+        has_single = min(len(ones), len(others)) == 1
+        pairs += product(ones, others) if has_single else zip_longest(ones, others)
+    places = {id(row): place for place, row in enumerate(a + b)}
+    return sorted(pairs, key=lambda pair: places[id(pair[0] or pair[1])])
 
 
 def run(args: argparse.Namespace) -> int:
@@ -66,5 +80,5 @@ def run(args: argparse.Namespace) -> int:
         line["A t/s"], line["B t/s"] = (speed(row) if row else "" for row in (one, other))
         line["speed-up"] = f"{other['avg_ts'] / one['avg_ts']:.2f}x" if one and other else ""
         lines.append(line)
-    print(f"{markdown(lines)}\n\nA: {args.a}; B: {args.b}")
+    print(plain(f"{markdown(lines)}\n\nA: {args.a}; B: {args.b}"))
     return 0

@@ -3,15 +3,19 @@
 import argparse
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 
 from torchqkern.cli import _models, _options, _sampling
-from torchqkern.cli._console import mebibytes, note, progress, reason
+from torchqkern.cli._console import mebibytes, note, progress
 from torchqkern.cli._engine import Engine, check_context, speed_up, trained_context
 from torchqkern.cli._options import integer
-from torchqkern.cli._text import read_text
+from torchqkern.cli._stream import Streamer
+from torchqkern.cli._text import BLOCK, read_text, token_ids
 
 # A limit on the sequence, in tokens, and the words for what sets it.
 Limit = tuple[int, str]
@@ -67,22 +71,35 @@ def _text(given: str | None, path: str | None, option: str) -> str | None:
     return given if path is None else read_text(path)
 
 
-def _encode(
+def _chat(
     tokenizer: Any, prompt: str, system: str | None, template: str | None, is_chat: bool
-) -> list[int]:
+) -> Callable[..., Any] | None:
+    """`apply_chat_template` for the prompt, or None if that is to be continued as it is."""
+    from torchqkern.hf._chat import apply_template
+
     if not is_chat or not (template or tokenizer.chat_template):
         if system is not None:
             cause = "this model has none" if is_chat else "--no-conversation turns it off"
             raise ValueError(f"a system prompt needs a chat template, and {cause}")
-        return tokenizer.encode(prompt)
+        return None
     messages = [{"role": "system", "content": system}] * (system is not None)
     messages.append({"role": "user", "content": prompt})
-    try:
-        return tokenizer.apply_chat_template(
-            messages, chat_template=template, add_generation_prompt=True, return_dict=False
-        )
-    except Exception as error:  # a template is a program
-        raise ValueError(f"the chat template failed: {reason(error)}") from error
+    options = {"chat_template": template, "add_generation_prompt": True, "return_dict": False}
+    return partial(apply_template, tokenizer, messages, **options)
+
+
+def _no_room(count: str, limit: Limit) -> ValueError:
+    return ValueError(
+        f"the prompt has {count} tokens, and {limit[1]} allows {limit[0]:,} with the answer"
+    )
+
+
+def _refuse_a_huge_prompt(tokenizer: Any, text: str, limit: Limit) -> None:
+    """Before all of it is tokenized at once."""
+    most = limit[0] + BLOCK
+    blocks = (text[start : start + BLOCK] for start in range(0, len(text), BLOCK))
+    if len(text) > most and list(islice(token_ids(tokenizer, blocks), most, most + 1)):
+        raise _no_room(f"over {most:,}", limit)
 
 
 def _ends(model: Any, tokenizer: Any) -> list[int]:
@@ -91,6 +108,7 @@ def _ends(model: Any, tokenizer: Any) -> list[int]:
     return [token for token in [*ids, tokenizer.eos_token_id] if token is not None]
 
 
+@torch.inference_mode()
 def _limit(engine: Engine, args: argparse.Namespace) -> Limit:
     check_context(engine.model, args.ctx_size, "--ctx-size")
     limits = [(args.ctx_size, "--ctx-size")]
@@ -107,22 +125,15 @@ def _rate(name: str, tokens: int, seconds: float) -> str:
 
 
 @torch.inference_mode()
-def _stream(engine: Engine, tokenizer: Any, ids: list[int], args: argparse.Namespace) -> None:
-    from transformers import TextStreamer
-
-    limit, cause = _limit(engine, args)
-    if len(ids) >= limit:
-        raise ValueError(
-            f"the prompt has {len(ids):,} tokens, and {cause} allows {limit:,} with the answer"
-        )
+def _answer(
+    engine: Engine, tokenizer: Any, ids: list[int], room: Limit, args: argparse.Namespace
+) -> None:
+    limit, cause = room
     wanted = sys.maxsize if args.n_predict == -1 else len(ids) + args.n_predict
     # A cache that grows takes up to half as much again, so one under a cap is made whole.
     engine.clear(reserve=0 if args.kv_memory is None else min(wanted, limit))
     ends = [end for end in _ends(engine.model, tokenizer) if end < engine.vocabulary]
-    sample, streamer = (
-        _sampling.Sampler(args, ends),
-        TextStreamer(tokenizer, skip_special_tokens=True),
-    )
+    sample, streamer = _sampling.Sampler(args, ends), Streamer(tokenizer)
 
     with progress("prompt", len(ids), "token") as bar:
         start = time.perf_counter()
@@ -141,7 +152,7 @@ def _stream(engine: Engine, tokenizer: Any, ids: list[int], args: argparse.Names
             if token in ends:
                 break
             history.append(token)
-            streamer.put(torch.tensor([token]))
+            streamer.put(token)
         report.append(_rate("decode", steps, time.perf_counter() - start))
     finally:
         streamer.end()
@@ -163,16 +174,20 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("the prompt is empty")
     if template == "":
         raise ValueError(f"the chat template in {args.chat_template_file} is empty")
-    if hasattr(sys.stdout, "reconfigure"):  # a model may write what the locale cannot
-        sys.stdout.reconfigure(errors="replace")
     with _models.transformers_ready(args.verbose, args.threads):
         tokenizer = _models.load_tokenizer(source)
-        ids = _encode(tokenizer, prompt, system, template, not args.no_conversation)
-        if not ids:
-            raise ValueError("the prompt makes no token")
+        chat = _chat(tokenizer, prompt, system, template, not args.no_conversation)
+        text = chat(tokenize=False) if chat else prompt  # a bad template fails before the load
         model = _models.load_model(source, _options.DTYPES[args.dtype], args.format)
         speed_up(model, args.optimize)
         engine = Engine(model, args.cache_type_k, args.cache_type_v, args.ubatch_size)
+        limit = _limit(engine, args)
+        _refuse_a_huge_prompt(tokenizer, text, limit)
+        ids = chat() if chat else tokenizer.encode(prompt)
+        if not ids:
+            raise ValueError("the prompt makes no token")
+        if len(ids) >= limit[0]:
+            raise _no_room(f"{len(ids):,}", limit)
         engine.check_ids(ids)
-        _stream(engine, tokenizer, ids, args)
+        _answer(engine, tokenizer, ids, limit, args)
     return 0

@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torchqkern.cli._console import progress
 from torchqkern.cli._engine import Engine, check_context, speed_up
 from torchqkern.cli._options import integer
 from torchqkern.cli._scores import Scores, exp_mean, mean
-from torchqkern.cli._text import read_text
+from torchqkern.cli._text import read_blocks, token_ids
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,25 +45,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _options.add_model_options(parser)
 
 
-def _chunks(tokenizer: Any, text: str, args: argparse.Namespace) -> Tensor:
+def _chunks(tokenizer: Any, blocks: Iterator[str], args: argparse.Namespace) -> Tensor:
     """(chunks, --ctx-size). If texts begin with BOS, it replaces the first token of each chunk."""
     bos = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]
-    ids = bos + tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+    most = None if args.chunks == -1 else args.chunks * args.ctx_size
+    stream = chain(bos, token_ids(tokenizer, blocks, split_special_tokens=True))
+    ids = np.fromiter(islice(stream, most), np.int64)
     count = len(ids) // args.ctx_size
     if count == 0:
         raise ValueError(
             f"{args.file} has {len(ids):,} tokens, and one chunk needs {args.ctx_size:,}; give a "
             "longer text or a smaller --ctx-size"
         )
-    count = count if args.chunks == -1 else min(count, args.chunks)
-    chunks = torch.tensor(ids[: count * args.ctx_size]).view(count, -1)
+    chunks = torch.from_numpy(ids[: count * args.ctx_size]).view(count, -1)
     if bos:
         chunks[:, 0] = bos[0]
     return chunks
 
 
 def _check_same_tokens(tokenizer: Any, base: _models.Source, chunks: Tensor) -> None:
-    ids = chunks.unique().tolist()
+    ids = chunks.flatten().bincount().nonzero().flatten().tolist()
     pieces = (t.convert_ids_to_tokens(ids) for t in (tokenizer, _models.load_tokenizer(base)))
     for token, own, other in zip(ids, *pieces, strict=True):
         if own != other:
@@ -91,7 +93,7 @@ def _score(engines: list[Engine], chunks: Tensor) -> Scores:
         for chunk in chunks:
             for parts in zip(*(_predictions(engine, chunk) for engine in engines), strict=True):
                 scores.add(parts[0][0], *(logits for _, logits in parts))
-            bar.set_postfix_str(f"PPL {exp_mean(scores['loss'])[0]:.4f}", refresh=False)
+            bar.set_postfix_str(f"PPL {scores.perplexity_so_far():.4f}", refresh=False)
             bar.update()
     return scores
 
@@ -124,7 +126,8 @@ same top token = {same_top:.2%} +/- {same_top_error:.2%}"""
 def run(args: argparse.Namespace) -> int:
     if args.chunks == 0:
         raise ValueError("--chunks must be at least 1, or -1 for all")
-    source, text = _models.source_of(args), read_text(args.file)
+    source, rest = _models.source_of(args), read_blocks(args.file)
+    blocks = chain([next(rest, "")], rest)  # so that a bad file does not wait for transformers
     base = _models.find(args.kl_divergence_base) if args.kl_divergence_base else None
 
     def start(
@@ -139,7 +142,7 @@ def run(args: argparse.Namespace) -> int:
 
     with _models.transformers_ready(args.verbose, args.threads):
         tokenizer = _models.load_tokenizer(source)
-        chunks = _chunks(tokenizer, text, args)
+        chunks = _chunks(tokenizer, blocks, args)
         engines = [start(source, args.format, args.cache_type_k, args.cache_type_v)]
         if base is not None:
             _check_same_tokens(tokenizer, base, chunks)

@@ -1,25 +1,11 @@
 """Quantize a transformers model, and save it in a folder."""
 
 import argparse
-import json
 import warnings
 from pathlib import Path
 
-from torchqkern.cli import _models, _options
-
-# Left from a model that was saved here before, these would be loaded as part of the new one.
-_COMPANIONS = (
-    "added_tokens.json",
-    "additional_chat_templates",
-    "chat_template.jinja",
-    "generation_config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-)
+from torchqkern.cli import _models, _options, _output
+from torchqkern.cli._console import plain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,35 +32,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-t", "--threads", **_options.threads_option())
 
 
-def _check_output(folder: Path) -> None:
-    """Only a model that was quantized here is replaced: it can be made again."""
-    if folder.suffix.lower() == ".gguf":
-        raise ValueError(f"quantize writes a transformers folder, not a GGUF file such as {folder}")
-    config = folder / "config.json"
-    if not config.exists() and not any(folder.glob("model*.safetensors")):
-        return
-    try:
-        method = json.loads(config.read_bytes())["quantization_config"]["quant_method"]
-    except (OSError, ValueError, LookupError, TypeError):
-        method = None
-    if method != "torchqkern":
-        raise FileExistsError(
-            f"{folder} holds a model that torchqkern did not quantize; choose another folder"
-        )
-
-
 def run(args: argparse.Namespace) -> int:
     source, output = _models.find(args.model), Path(args.output).expanduser()
     if source.is_gguf:
         raise ValueError(f"{source} is a file; quantize takes a transformers folder or a hub name")
-    _check_output(output)
+    if Path(source.path, "adapter_config.json").exists():  # transformers would save it alone
+        raise ValueError(f"{source} has an adapter; merge it into the float model first")
+    earlier = _output.earlier_files(output)
     with _models.transformers_ready(args.verbose, args.threads):
         from torchqkern.hf import TorchqkernConfig
-        from torchqkern.hf.quantizer.staging import staged
 
         left_out = (args.exclude or []) + ["lm_head"] * args.leave_output_tensor
         config = TorchqkernConfig(args.format, modules_to_not_convert=left_out)
-        with staged(output, _COMPANIONS) as folder:  # first, so that it fails before the work
+        with _output.replacing(output, earlier) as folder:  # first, to fail before the work
             model = _models.load_pretrained(source, _options.DTYPES.get(args.dtype, "auto"), config)
             model.save_pretrained(folder)
             try:
@@ -83,5 +53,5 @@ def run(args: argparse.Namespace) -> int:
                 warnings.warn(f"{output} gets no tokenizer: {error}", stacklevel=1)
             else:
                 tokenizer.save_pretrained(folder)
-    print(f"{model.hf_quantizer.report}\nsaved in {output}")
+    print(plain(f"{model.hf_quantizer.report}\nsaved in {output}"))
     return 0
