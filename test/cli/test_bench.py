@@ -1,8 +1,10 @@
 """bench and bench compare."""
 
+import io
 import itertools
 import json
 import re
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -130,6 +132,14 @@ def test_compare_pairs_one_row_with_each_of_several(run, tmp_path):
     rows = [{"n_gen": 1, "avg_ts": bits, "format": f"q{bits}_0"} for bits in (4, 8)]
     out = run("bench compare", a, report(tmp_path / "b.json", *rows)).out
     assert re.findall(r"(bf16 / q\d).* (\d).00x", out) == [("bf16 / q4", "4"), ("bf16 / q8", "8")]
+
+
+def test_compare_takes_whole_numbers_with_a_point_and_an_ascii_locale(run, tmp_path, monkeypatch):
+    a = report(tmp_path / "a.json", {"n_gen": 8, "avg_ts": 1})
+    b = report(tmp_path / "b.json", {"n_gen": 8.0, "avg_ts": 2, "n_threads": 2.0})
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    run("bench compare", a, b)
+    assert b" 2 | tg8  | 1.00 ? 0.50 | 2.00 ? 0.50 |    2.00x |" in sys.stdout.buffer.getvalue()
 
 
 def test_compare_reads_what_bench_writes(run, files, tmp_path):

@@ -57,6 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if " ".join(words[:2]) in _COMMANDS:  # a command of two words
         words[:2] = [" ".join(words[:2])]
     args = _parser().parse_args(words)
+    if hasattr(sys.stdout, "reconfigure"):  # an answer or a table may have what the locale lacks
+        sys.stdout.reconfigure(errors="replace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")

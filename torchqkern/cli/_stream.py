@@ -15,8 +15,6 @@ class Streamer:
         self.tokenizer = tokenizer
         self.printed: list[int] = []  # they decide whether the next token starts with a space
         self.waiting: list[int] = []
-        if hasattr(sys.stdout, "reconfigure"):  # a model may write what the locale cannot
-            sys.stdout.reconfigure(errors="replace")
 
     def _new_text(self) -> str:
         before, text = (

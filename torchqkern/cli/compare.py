@@ -19,10 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("b", metavar="B.json", help="the report whose speed-up is shown")
 
 
+def _number(text: str) -> float:
+    """Some tools write 512 back as 512.0, which must pair with it."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
 def _read(path: str) -> list[Row]:
     wrong = f"{path} is not a report of `bench -o json`"
     try:
-        rows = json.loads(read_text(path))
+        rows = json.loads(read_text(path), parse_float=_number)
     except json.JSONDecodeError as error:
         raise ValueError(f"{wrong}: it is not JSON ({error})") from error
     if not isinstance(rows, list) or not rows or not all(isinstance(row, dict) for row in rows):
