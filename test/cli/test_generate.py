@@ -83,6 +83,15 @@ def test_any_end_token_stops_it(run, files, passes, tmp_path):
     assert "decode: 8 tokens" in run(GREEDY, "-p hello -n 9 --ignore-eos -m", folder).err
 
 
+def test_a_token_that_the_model_suppresses_is_never_chosen(run, files, passes, tmp_path):
+    run(GREEDY, "-p hello -n 2 -m", files.folder)
+    first = passes[-1][1]
+    folder = shutil.copytree(files.folder, tmp_path / "model")
+    GenerationConfig(suppress_tokens=first).save_pretrained(folder)
+    run(GREEDY, "-p hello -n 2 --ignore-eos -m", folder)
+    assert len(passes) == 4 and passes[-1][1] != first
+
+
 def test_a_full_context_stops_it(run, files):
     err = run(GREEDY, "-p a -no-cnv --ignore-eos -c 6 -m", files.gguf).err
     assert "stopped at 6 tokens, which fill --ctx-size" in err and "decode: 3 tokens" in err

@@ -28,11 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class Sampler:
     """The filters after top-k see only its candidates, which saves sorting the vocabulary."""
 
-    def __init__(self, args: argparse.Namespace, ends: Sequence[int]) -> None:
+    def __init__(
+        self, args: argparse.Namespace, ends: Sequence[int], never: Sequence[int] = ()
+    ) -> None:
         from transformers import MinPLogitsWarper, TopPLogitsWarper
 
         self.args = args
-        self.banned = list(ends) if args.ignore_eos else []
+        self.banned = [*never, *(ends if args.ignore_eos else ())]
         self.filters = [TopPLogitsWarper(args.top_p), MinPLogitsWarper(args.min_p)]
         self.generator = torch.Generator()
         if args.seed == -1:

@@ -133,7 +133,9 @@ def _answer(
     # A cache that grows takes up to half as much again, so one under a cap is made whole.
     engine.clear(reserve=0 if args.kv_memory is None else min(wanted, limit))
     ends = [end for end in _ends(engine.model, tokenizer) if end < engine.vocabulary]
-    sample, streamer = _sampling.Sampler(args, ends), Streamer(tokenizer)
+    suppressed = engine.model.generation_config.suppress_tokens or []
+    never = [token for token in suppressed if 0 <= token < engine.vocabulary]
+    sample, streamer = _sampling.Sampler(args, ends, never), Streamer(tokenizer)
 
     with progress("prompt", len(ids), "token") as bar:
         start = time.perf_counter()
