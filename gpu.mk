@@ -14,7 +14,8 @@ gpu-build:
 
 gpu-check:
 	$(GPU_PYTHON) -m torchqkern check --device cuda
-	$(GPU_PYTHON) -m pytest -q -k "cuda or real or on_device or machine_code" $(ARGS)
+	$(GPU_PYTHON) -m pytest -q -m "not emulated" -k "cuda or real or on_device or machine_code" \
+		$(ARGS)
 
 gpu-sanitize:
 	$(call SANITIZE,memcheck)

@@ -14,23 +14,25 @@ import torch
 
 import torchqkern as tq
 from torchqkern import reference
-from torchqkern._backends import cpu
 from torchqkern._formats import FPX, GGML, KV, KV_DTYPES, lookup
 from torchqkern._weights.tensor import from_canonical
 from torchqkern.cli._check import error_bound, relative_error
 
 FORMATS = GGML + FPX
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPE_NAMES = dict(zip(DTYPES, ["f32", "bf16", "f16"], strict=True))
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
-BACKENDS = cpu.cpu_isas() + DEVICES[1:]
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 # For behaviour that does not depend on the kernel: one format without scales, and one with.
 both_kinds = pytest.mark.parametrize("format", ["q4_0", "fp6_e3m2"])
 every_kv_format = pytest.mark.parametrize("format", KV)
-every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["f32", "bf16", "f16"])
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=DTYPE_NAMES.get)
 both_modes = pytest.mark.parametrize("activations", ["float", "int8"])
 needs_cuda = pytest.mark.skipif("cuda" not in DEVICES, reason="needs a CUDA device")
+
+_LIBC = ctypes.CDLL(None)
+LARGEST_GUARDED = 64 << 20  # the emulators use a larger tensor where it lies
 
 # Where each block keeps its FP16 scales.
 _HALF_OFFSETS = {
@@ -53,7 +55,9 @@ def random_canonical(format, *shape):
     blocks = data.view(*rows, in_features // spec.block, block_bytes)
     for offset in _HALF_OFFSETS[format]:
         halves = (torch.randn(*blocks.shape[:-1], 1) / 1024).half()
-        blocks[..., offset : offset + 2] = halves.view(torch.uint8)
+        blocks[..., offset : offset + 2] = (
+            halves.view(torch.int16).flatten().view(torch.uint8).view(*halves.shape[:-1], 2)
+        )
     if format == "mxfp4":
         blocks[..., 0] = 120 + blocks[..., 0] % 4
     return data, torch.empty(*rows[:-1], 0)
@@ -64,6 +68,11 @@ def random_weight(format, *shape, device="cpu", dtype=torch.float32):
     data, scales = random_canonical(format, *shape)
     weight = from_canonical(data, scales, lookup(format), shape[-1], dtype, torch.device(device))
     return weight, reference.dequantize(data, scales, format, shape[-1], torch.float64).to(device)
+
+
+def ragged_width(format, least):
+    """The first that the format fits."""
+    return least + -least % lookup(format).block
 
 
 def quant_linear(format, device="cpu", in_features=64, out_features=40, **options):
@@ -127,11 +136,19 @@ def torchrun(*arguments):
 
 def before_guard_page(tensor):
     """A copy of `tensor` whose last byte is followed by a page that faults when touched."""
+    if tensor.numel() == 0:
+        return tensor
     size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
-    guard = ctypes.c_void_p(memory.data_ptr() + size)
-    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    pages, start = mmap.mmap(-1, size + mmap.PAGESIZE), size - tensor.nbytes
+    memory = torch.frombuffer(pages, dtype=torch.uint8, offset=start, count=tensor.nbytes)
+    guard = ctypes.c_void_p(memory.data_ptr() + tensor.nbytes)
+    assert _LIBC.mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def untouched(size):
+    """Bytes of which only the pages that get used are ever resident."""
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage(size))
 
 
 def dense_attention(query, key, value, visible=None, scale=None, softcap=None, sinks=None):

@@ -59,7 +59,7 @@ jobs:
       - name: Test
         if: ${{ !cancelled() }}
         run: >-
-          python -m pytest -n 2 --dist loadfile -m "not download"
+          python -m pytest -n 2 --dist loadfile -m "not download and not emulated"
           --ignore test/gpu --ignore test/native --ignore test/test_quantize_sanitized.py
 
       - name: Check that a wheel holds the shaders

@@ -4,28 +4,14 @@ import math
 from contextlib import nullcontext
 
 import torch
-from attention_op_support import attention, stored_rows
+from attention_op_support import attention, is_near, stored_rows
 
 from torchqkern import reference
-from torchqkern.cli._check import BF16_ATTENTION_SLACK, error_bound
 
 
 def tilings(gpu, dim):
     """The tensor-core kernels for heads of this padded size, from the most rows to the fewest."""
     return [plan for plan in gpu.attention_plans()[1] if plan.dim == dim]
-
-
-def is_near(results, expected):
-    """Each row of the output in L2, and the logsumexp."""
-    (output, logsumexp), dtype = results, results[0].dtype
-    bound = error_bound(dtype, "float") * (1 if dtype == torch.float32 else BF16_ATTENTION_SLACK)
-    sizes = expected[0].norm(dim=-1)
-    allowed = bound * (sizes + sizes.mean() * (sizes > 0))
-    return (
-        output.shape == expected[0].shape
-        and bool(((output - expected[0]).norm(dim=-1) <= allowed).all())
-        and torch.allclose(logsumexp.double(), expected[1], rtol=1e-6, atol=2 * bound)
-    )
 
 
 class Attention:
@@ -66,4 +52,5 @@ class Attention:
 
     def is_right(self, results):
         operands = self.query.double(), *self.clean, self.formats
-        return is_near(results, attention(*operands, op=reference.attention, **self.options))
+        expected = attention(*operands, op=reference.attention, **self.options)
+        return is_near(results, expected, rounded=True)

@@ -13,11 +13,6 @@ WIDTHS = ["fp3_e1m1", "fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp7_e4m2"]
 both_halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
 
 
-def skip_if_absent(gpu, dtype):
-    if dtype == torch.bfloat16 and gpu.level(0) == "sm75":
-        pytest.skip("sm75 has no BF16")
-
-
 def possible_plans(gpu, format, splits):
     """One plan for each tiling that the GPU can run."""
     return [plan for plan in gpu.plans(0, format, 64, 4096, 1)[1] if plan.splits == splits]
@@ -29,7 +24,6 @@ def one_per_engine(gpu, format, splits=1):
 
 class Matmul:
     def __init__(self, gpu, format, tokens, rows, columns, dtype, bias=True):
-        skip_if_absent(gpu, dtype)
         self.gpu, self.format = gpu, format
         self.data, self.scales = random_canonical(format, rows, columns)
         self.packed = gpu.pack(self.data, format, columns)
@@ -59,7 +53,6 @@ class Experts(Matmul):
     """moe_matmul, with skewed ids and some -1."""
 
     def __init__(self, gpu, format, tokens, experts, rows, columns, dtype=torch.float16, top_k=2):
-        skip_if_absent(gpu, dtype)
         self.gpu, self.format = gpu, format
         self.data, self.scales = random_canonical(format, experts, rows, columns)
         self.packed = gpu.pack(self.data, format, columns)

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from matmuls import WIDTHS, Matmul, both_halves, one_per_engine, possible_plans, skip_if_absent
-from support import FPX, assert_same, every_dtype, random_canonical
+from matmuls import WIDTHS, Matmul, both_halves, one_per_engine, possible_plans
+from support import FPX, assert_same, every_dtype
 
 from torchqkern import reference
 from torchqkern._backends.cuda import probes
@@ -29,7 +29,6 @@ def test_emulated_primitives_repeat_the_recording(emulator):
 @every_fpx
 @every_dtype
 def test_every_code_decodes_exactly_in_every_column(gpu, format, dtype):
-    skip_if_absent(gpu, dtype)
     data, scales = all_codes(format, 128, 64), torch.ones(128)
     values = reference.dequantize(data, scales, format, 64, torch.float64)
     assert len(values[:, 0].unique()) == 2 ** lookup(format).block_bits - 1  # 0 equals -0
@@ -38,17 +37,6 @@ def test_every_code_decodes_exactly_in_every_column(gpu, format, dtype):
         with gpu.forcing(plan):
             y = gpu.linear(torch.eye(64, dtype=dtype), packed, scales, None, format, 128, 64)
         assert_same(y.double().T, values)
-
-
-@every_fpx
-@pytest.mark.parametrize("shape", [(1, 1), (16, 64), (2, 3, 33, 131), (17, 70), (0, 8), (3, 0)])
-def test_pack_is_lossless_and_dequantizes_as_the_reference(gpu, format, shape):
-    data, scales = random_canonical(format, *shape)
-    packed = gpu.pack(data, format, shape[-1])
-    assert_same(gpu.unpack(packed, format, *shape[-2:]), data)
-    for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        expected = reference.dequantize(data, scales, format, shape[-1], dtype)
-        assert_same(gpu.dequantize(packed, scales, format, *shape[-2:], dtype), expected)
 
 
 @every_width
@@ -94,8 +82,9 @@ def test_blocks_past_the_first_band_of_tokens(gpu):
 
 @pytest.mark.parametrize("format", ["fp6_e3m2", "fp6_e1m4", "fp7_e4m2"])
 @pytest.mark.parametrize("magnitude", [1e6, 1e30, 1e-30])
-def test_bf16_activations_far_outside_fp16(gpu, format, magnitude):
-    matmul = Matmul(gpu, format, 5, 40, 256, torch.bfloat16, bias=False)
+@pytest.mark.parametrize("dtype", [torch.bfloat16], ids=["bf16"])
+def test_activations_far_outside_fp16(gpu, format, magnitude, dtype):
+    matmul = Matmul(gpu, format, 5, 40, 256, dtype, bias=False)
     matmul.x *= magnitude
     for plan in one_per_engine(gpu, format, splits=2):
         assert matmul.is_right(matmul.run(plan)), plan

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 from attentions import Attention
-from matmuls import WIDTHS, Matmul, both_halves, possible_plans
+from matmuls import WIDTHS, Matmul, possible_plans
 from simt.emulator import GPUS
 
 every_card = pytest.mark.parametrize("card", GPUS)
@@ -32,11 +32,10 @@ def test_k_is_split_only_where_the_card_would_idle(emulator, card):
 
 
 @pytest.mark.parametrize("card", ["T4", "A100", "RTX5090"])
-@both_halves
 @pytest.mark.parametrize("splits", [1, 3])
-def test_every_tiling_of_the_card(emulator, card, dtype, splits):
+def test_every_tiling_of_the_card(emulator, card, splits):
     emulator.use(card)
-    for plan in possible_plans(emulator, "fp7_e3m3", splits):
+    for plan, dtype in product(possible_plans(emulator, "fp7_e3m3", splits), emulator.dtypes()[1:]):
         matmul = Matmul(emulator, "fp7_e3m3", plan.tokens + 1, 35, 64 * 17 + 3, dtype)
         assert matmul.is_right(matmul.run(plan)), plan
 

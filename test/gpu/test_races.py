@@ -12,7 +12,8 @@ import sanitizer_workload
 import torch
 from attentions import Attention, tilings
 from matmuls import Experts, Matmul, one_per_engine
-from simt.emulator import Redirect
+from redirect import Redirect
+from simt.emulator import emulated
 from support import assert_same
 
 from tools.native_build import CSRC
@@ -71,9 +72,9 @@ def test_results_do_not_depend_on_the_order_of_threads(emulator, card):
 
 
 @pytest.fixture(scope="module")
-def reached(emulator):
+def reached():
     """(case, plan, the sites that it passes)"""
-    found = []
+    emulator, found = emulated("H100"), []
     for case, plan in list(kernels(emulator, "H100")):
         emulator.use("H100")
         assert case.is_right(case.run(plan))
@@ -108,6 +109,6 @@ def test_removing_a_barrier_or_wait_fails(emulator, reached, site):
 
 def test_the_sanitizer_workload_passes_every_barrier(emulator):
     emulator.use("H100")
-    with Redirect(emulator):
+    with Redirect(emulator.op):
         sanitizer_workload.run(emulator, "cpu", [FORMAT])
     assert set(emulator.sites()) == set(SITES)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from metal_support import ON_A_MAC
+from metal_backend import ON_A_MAC
 
 from benchmarks import mps_kernels
 from torchqkern._backends import mps

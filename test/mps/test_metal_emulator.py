@@ -5,9 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import metal_emulator
 import pytest
 import torch
-from metal_support import emulated_only
+from metal_backend import emulated_only, shaders
 from support import assert_same, random_weight
 
 import torchqkern as tq
@@ -29,8 +30,6 @@ kernel void small(device float* data [[buffer(0)]], uint lane [[thread_index_in_
 
 @pytest.fixture
 def emulator(compiler, monkeypatch):
-    import metal_emulator
-
     for setting in ("seed", "removed_barrier"):
         monkeypatch.setattr(metal_emulator.settings, setting, 0)
     return metal_emulator
@@ -97,7 +96,8 @@ BARRIERS = [
 
 @emulated_only
 @pytest.mark.parametrize(("file", "line"), BARRIERS)
-def test_each_barrier_is_needed_and_no_order_of_threads_matters(emulator, shaders, file, line):
+@shaders()
+def test_each_barrier_is_needed_and_no_order_of_threads_matters(emulator, file, line):
     assert file == "linear/matmul.metal", "give this test a call that reaches the new barrier"
     weight, values = random_weight("q8_0", 64, 256)
     x = torch.randn(9, 256)
@@ -114,8 +114,6 @@ def test_a_build_holds_every_shader(tmp_path):
     subprocess.run([sys.executable, "setup.py", "-q", *steps], cwd=ROOT, check=True)
     in_sdist = (tmp_path / "torchqkern.egg-info" / "SOURCES.txt").read_text().splitlines()
     for path in (ROOT / "csrc" / "mps").rglob("*.*"):
-        copy = (
-            tmp_path / "torchqkern" / "_mps" / "shaders" / path.relative_to(ROOT / "csrc" / "mps")
-        )
+        copy = tmp_path / "torchqkern/_backends/mps/shaders" / path.relative_to(ROOT / "csrc/mps")
         assert copy.read_text() == path.read_text()
         assert str(path.relative_to(ROOT)) in in_sdist

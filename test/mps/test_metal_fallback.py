@@ -3,10 +3,12 @@
 import shutil
 import warnings
 
+import metal_backend
 import pytest
 import torch
-from attention_op_support import assert_attends, random_inputs
-from metal_support import ON_A_MAC, Metal, emulated_only, ops
+from attention_op_support import assert_attends, ops, random_inputs
+from metal_backend import ON_A_MAC, emulated_only
+from redirect import Redirect
 from support import assert_near, assert_same, random_weight
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -26,7 +28,7 @@ def fresh(compiler, monkeypatch):
     monkeypatch.setattr(trust, "FAULTS", {})
     for cache in caches:
         cache.cache_clear()
-    with Metal():
+    with Redirect(metal_backend.run):
         yield
     for cache in caches:
         cache.cache_clear()

@@ -4,12 +4,15 @@ Each op first runs here, which checks its arguments and gives its outputs' shape
 overwrites every byte of those. Both have the same packed layout.
 """
 
+import atexit
 import math
 import struct
 import subprocess
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import arm_build
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -129,7 +132,7 @@ def attention(a, output, logsumexp):
         *(a.value, a.value_format, output.tensor.shape[-1], a.value.shape[-1] * a.value.itemsize),
         *(float(a.scale), float(a.softcap), is_boolean, 0 if is_boolean else entry, entry.itemsize),
         *(a.causal != "none", a.window, None if a.sinks is None else a.sinks.float()),
-        *(output, logsumexp),
+        *(output, logsumexp, a.logit_offsets),
     )
 
 
@@ -141,12 +144,11 @@ class Remote(TorchDispatchMode):
     def __init__(self, command):
         super().__init__()
         self.server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self.calls = 0
-
-    def close(self):
-        self.server.communicate()
+        atexit.register(self.server.communicate)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if set(types) - {torch.Tensor}:  # a QuantTensor first becomes plain tensors
+            return NotImplemented
         result = func(*args, **kwargs or {})
         if request := REQUESTS.get(func.name()):
             named = {argument.name: argument.default_value for argument in func._schema.arguments}
@@ -163,4 +165,15 @@ class Remote(TorchDispatchMode):
             assert len(data) == tensor.nbytes, f"{op} ended the server: {self.server.wait()}"
             if data:
                 tensor.copy_(torch.frombuffer(data, dtype=tensor.dtype).view(tensor.shape))
-        self.calls += 1
+
+
+_servers = {}
+
+
+def running(isa):
+    """The mode for an ARM instruction set. A server that has crashed gives way to a new one."""
+    if arm_build.needs_qemu.args[0]:
+        pytest.skip(arm_build.needs_qemu.kwargs["reason"])
+    if isa not in _servers or _servers[isa].server.poll() is not None:
+        _servers[isa] = Remote(arm_build.command("server", isa))
+    return _servers[isa]

@@ -157,7 +157,8 @@ void run_attention(Request& in, const Machine& machine) {
           in.integer(),
           in.input<float>(),
           in.output(),
-          in.output<float>()});
+          in.output<float>(),
+          in.input<float>()});
 }
 
 // Braces evaluate from left to right, which a call's parentheses do not.

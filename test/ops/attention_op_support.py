@@ -6,6 +6,7 @@ from support import random_canonical
 
 from torchqkern import reference
 from torchqkern._formats import KV_DTYPES
+from torchqkern.cli._check import BF16_ATTENTION_SLACK, error_bound
 
 ops = torch.ops.torchqkern
 
@@ -35,27 +36,51 @@ def attention(
     return op(query, key, value, *formats, mask, sinks, **defaults | options)
 
 
-def assert_attends(query, *args, **options):
-    """The op agrees with float64: each row of the output in L2, and the logsumexp."""
-    output, logsumexp = attention(query, *args, **options)
-    expected, expected_logsumexp = attention(
-        query.double(), *args, op=reference.attention, **options
+def is_near(results, expected, rounded=False):
+    """Each row of the output in L2, and the logsumexp. `rounded`: see Backend.rounds_attention."""
+    (output, logsumexp), dtype = results, results[0].dtype
+    bound, tolerance = BOUNDS[dtype], 1e-2 if dtype == torch.bfloat16 else 1e-5
+    if rounded and dtype != torch.float32:
+        bound = error_bound(dtype, "float") * BF16_ATTENTION_SLACK
+        tolerance = 2 * bound
+    sizes = expected[0].norm(dim=-1)
+    allowed = bound * (sizes + sizes.mean() * (sizes > 0))
+    return (
+        [result.shape for result in results] == [result.shape for result in expected]
+        and bool(((output - expected[0]).norm(dim=-1) <= allowed).all())
+        and torch.allclose(logsumexp.double(), expected[1], rtol=1e-6, atol=tolerance)
     )
+
+
+def assert_attends(query, *args, rounded=False, **options):
+    """The op agrees with float64."""
+    output, logsumexp = results = attention(query, *args, **options)
     assert (output.dtype, logsumexp.dtype) == (query.dtype, torch.float32)
-    assert output.shape == expected.shape and output.is_contiguous()
-    sizes = expected.norm(dim=-1)
-    allowed = BOUNDS[query.dtype] * (sizes + sizes.mean() * (sizes > 0))
-    assert ((output - expected).norm(dim=-1) <= allowed).all()
-    tolerance = 1e-2 if query.dtype == torch.bfloat16 else 1e-5
-    torch.testing.assert_close(logsumexp.double(), expected_logsumexp, rtol=1e-6, atol=tolerance)
+    assert output.is_contiguous()
+    expected = attention(query.double(), *args, op=reference.attention, **options)
+    assert is_near(results, expected, rounded)
+
+
+def rows_for(dtype, format, *shape):
+    """Random bits have small values, whose logits would be lost in a 16-bit query's tolerance."""
+    if dtype == torch.float32:
+        return random_rows(format, *shape)
+    return stored_rows(torch.randn(shape), format)
 
 
 def random_inputs(
-    queries, keys, dim=64, value_dim=None, heads=(4, 2), batch=1, formats=("f32", "f32")
+    queries,
+    keys,
+    dim=64,
+    value_dim=None,
+    heads=(4, 2),
+    batch=1,
+    formats=("f32", "f32"),
+    dtype=torch.float32,
 ):
     return (
-        torch.randn(batch, heads[0], queries, dim),
-        random_rows(formats[0], batch, heads[1], keys, dim),
-        random_rows(formats[1], batch, heads[1], keys, value_dim or dim),
+        torch.randn(batch, heads[0], queries, dim).to(dtype),
+        rows_for(dtype, formats[0], batch, heads[1], keys, dim),
+        rows_for(dtype, formats[1], batch, heads[1], keys, value_dim or dim),
         formats,
     )

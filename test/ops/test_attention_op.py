@@ -1,6 +1,5 @@
-"""torch.ops.torchqkern.attention on each instruction set, against float64."""
+"""torch.ops.torchqkern.attention on every back end, against float64."""
 
-import itertools
 import math
 
 import pytest
@@ -9,62 +8,88 @@ from attention_op_support import (
     assert_attends,
     attention,
     both_kernels,
+    ops,
     random_inputs,
     random_rows,
     stored_rows,
 )
+from backends import large, query_dtypes, swept_kv_formats, with_untouched_pages
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import DTYPES, assert_same, before_guard_page, every_dtype, every_kv_format, threads
+from support import (
+    DTYPE_NAMES,
+    DTYPES,
+    assert_same,
+    before_guard_page,
+    every_dtype,
+    threads,
+    untouched,
+)
 
 from torchqkern._formats import KV, KV_DTYPES
 
-pytestmark = pytest.mark.usefixtures("isa")
 
-
-def column(*values):
-    return torch.tensor(values, dtype=torch.float32).view(1, 1, -1, 1)
-
-
-def zero_queries(count):
-    return torch.zeros(1, 2, count, 1)
-
-
-def assert_all(output, value):
-    torch.testing.assert_close(output, torch.full_like(output, value), rtol=1e-4, atol=0)
+def small_inputs(queries, keys, dtype=torch.float32, **options):
+    """Metal compiles a shader for each head size, so most tests share these."""
+    formats = (DTYPE_NAMES[dtype],) * 2
+    return random_inputs(queries, keys, 40, 19, formats=formats, dtype=dtype, **options)
 
 
 @both_kernels
-def test_every_pairing_of_formats(queries):
-    for formats in itertools.product(KV, repeat=2):
-        assert_attends(*random_inputs(queries, 33, formats=formats))
+@query_dtypes
+def test_every_format_as_keys_and_as_values(queries, dtype, backend):
+    for formats in backend.combinations(KV, KV[::-1]):
+        inputs = random_inputs(queries, 33, heads=(2, 1), formats=formats, dtype=dtype)
+        assert_attends(*inputs, rounded=backend.rounds_attention)
 
 
-@every_kv_format
-def test_every_row_count(format):
+@swept_kv_formats
+def test_every_row_count(format, backend):
     for group in [*range(1, 10), 15, 16, 17, 33]:
         assert_attends(*random_inputs(1, 70, heads=(group, 1), formats=(format, format)))
 
 
-@every_kv_format
-@both_kernels
-def test_head_sizes_read_nothing_past_the_end(format, queries):
-    ragged = [1, 7, 31, 33, 80, 575] if format in KV_DTYPES else []
-    dims = [*ragged, 32, 96, 192, 256, 576]
-    for dim, value_dim in zip(dims, reversed(dims), strict=True):
-        *tensors, formats = random_inputs(queries, 45, dim, value_dim, formats=(format, format))
+@swept_kv_formats
+@query_dtypes
+def test_head_sizes_read_nothing_past_the_end(format, dtype, backend):
+    dims = [32, 96, 160, 192, 256, 576]
+    if format in KV_DTYPES:
+        dims = backend.pick([1, 7, 20, 31, 33, 72, 80, 129, 575, *dims], [1, 7, 80, 72, 129, 575])
+    sizes = list(zip(dims, reversed(dims), strict=True))
+    for queries, both_dims in backend.combinations([2, backend.pick(37, 9)], sizes):
+        *tensors, formats = random_inputs(queries, 45, *both_dims, (2, 1), 1, (format,) * 2, dtype)
         mask = before_guard_page(torch.rand(queries, 45) < 0.9)
-        assert_attends(*map(before_guard_page, tensors), formats, mask)
+        guarded = map(before_guard_page, tensors)
+        assert_attends(*guarded, formats, mask, rounded=backend.rounds_attention)
 
 
 @every_dtype
 @both_kernels
-@pytest.mark.parametrize("format", ["f32", "f16", "bf16", "q8_0", "q5_1"])
-def test_query_dtypes(dtype, queries, format):
-    query, *cache = random_inputs(queries, 301, 96, formats=(format, format))
-    assert_attends(query.to(dtype), *cache, causal="lower_right", window=200, softcap=5)
+def test_query_dtypes(dtype, queries, backend):
+    pairs = backend.pick([(format,) * 2 for format in KV], [backend.kv_formats[-2:]])
+    for formats in pairs:
+        inputs = random_inputs(queries, 301, 96, heads=(2, 1), formats=formats, dtype=dtype)
+        options = {"causal": "lower_right", "window": 200, "softcap": 5}
+        assert_attends(*inputs, **options, rounded=backend.rounds_attention)
 
 
+@query_dtypes
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads"),
+    [(1, 1, (1, 1)), (1, 300, (6, 2)), (3, 33, (7, 1)), (70, 9, (1, 1)), (40, 150, (2, 2))],
+)
+def test_alignments_windows_and_batches(queries, keys, heads, dtype, backend):
+    inputs = small_inputs(queries, keys, dtype, heads=heads, batch=2)
+    mask, sinks = torch.rand(2, 1, queries, keys) < 0.6, 3 * torch.randn(heads[0])
+    extras = [{}, {"mask": mask, "sinks": sinks, "softcap": 1.5}]
+    bands = [("none", 0), ("upper_left", 0), ("upper_left", 2), ("lower_right", 1)]
+    bands += [("lower_right", 70), ("lower_right", 2**63 - 1)]
+    for (causal, window), extra in backend.combinations(bands, extras):
+        options = {"causal": causal, "window": window, **extra}
+        assert_attends(*inputs, **options, rounded=backend.rounds_attention)
+
+
+@large
 @settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     queries=st.sampled_from([1, 2, 3, 8, 17, 95, 130, 290]),
@@ -76,7 +101,9 @@ def test_query_dtypes(dtype, queries, format):
     density=st.sampled_from([None, 0.02, 0.7]),
     has_sinks=st.booleans(),
 )
-def test_options_combine(queries, keys, heads, causal, window, softcap, density, has_sinks):
+def test_options_combine(
+    queries, keys, heads, causal, window, softcap, density, has_sinks, backend
+):
     assert_attends(
         *random_inputs(queries, keys, 16, 24, heads, batch=2),
         mask=None if density is None else torch.rand(2, 1, queries, keys) < density,
@@ -88,21 +115,25 @@ def test_options_combine(queries, keys, heads, causal, window, softcap, density,
 
 
 @both_kernels
-@pytest.mark.parametrize("dtype", [torch.bool, *DTYPES], ids=str)
-def test_masks_broadcast_by_strides(queries, dtype):
-    inputs = random_inputs(queries, 210, 8, batch=2)
-    full = torch.randn(2, 4, queries, 210)
-    full[(full < -1) | (torch.arange(210) < 100)] = -math.inf
-    full = full > -math.inf if dtype == torch.bool else full.to(dtype)
-    for kept in itertools.product([slice(None), slice(-1, None)], repeat=4):
-        assert_attends(*inputs, full[kept])
-    for mask in [full[0], full[0, 0], full[0, 0, 0], full[0, 0, 0, -1], full.mT.contiguous().mT]:
-        assert_attends(*inputs, mask)
+@query_dtypes
+def test_masks_broadcast_by_strides(queries, dtype, backend):
+    keys = backend.pick(210, 70)
+    inputs = small_inputs(queries, keys, dtype, heads=(2, 1), batch=2)
+    full = torch.randn(2, 2, queries, keys)
+    full[(full < -1) | (torch.arange(keys) < keys // 2)] = -math.inf
+    views = [(0,), (0, 0), (0, 0, 0), (0, 0, 0, -1)]
+    views += backend.combinations(*[[slice(None), slice(-1, None)]] * 4)
+    views += [(slice(None),) * dim + (slice(-1, None),) for dim in range(4)]
+    masks = [full > -math.inf, *(full.to(kind) for kind in DTYPES)]
+    for mask, view in backend.combinations(masks, views):
+        assert_attends(*inputs, mask[tuple(view)], rounded=backend.rounds_attention)
+    for mask in masks:
+        assert_attends(*inputs, mask.mT.contiguous().mT, rounded=backend.rounds_attention)
 
 
 @both_kernels
-@pytest.mark.parametrize("format", ["bf16", "q4_0"])
-def test_views_give_the_contiguous_result(queries, format):
+@pytest.mark.parametrize("format", ["bf16", "q4_1"])
+def test_views_give_the_contiguous_result(queries, format, backend):
     views = [
         lambda t: t.transpose(1, 2).contiguous().transpose(1, 2),
         lambda t: t.repeat(1, 1, 2, 2)[:, :, ::2, 1 : t.shape[-1] + 1].copy_(t),
@@ -123,7 +154,7 @@ def test_views_give_the_contiguous_result(queries, format):
 
 @pytest.mark.parametrize("shape", [(1, 3000), (9, 1500), (150, 1100), (500, 500)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_bits_depend_on_neither_threads_nor_batch(shape, dtype):
+def test_bits_depend_on_neither_threads_nor_batch(shape, dtype, isa):
     query, key, value, formats = random_inputs(*shape, 32, batch=2, formats=("q8_0", "f16"))
     query = query.to(dtype)
     options = {"causal": "lower_right", "window": shape[1] - 71, "softcap": 30}
@@ -136,7 +167,7 @@ def test_bits_depend_on_neither_threads_nor_batch(shape, dtype):
             assert_same(attention(query, key, value, formats, **options), expected)
 
 
-def test_a_batch_too_large_for_one_wave():
+def test_a_batch_too_large_for_one_wave(isa):
     query, key, value, _ = random_inputs(16, 2048, 1, 576, heads=(1, 1))
     query = torch.randn(70, 1, 16, 1)
     output, _ = attention(query, key.expand(70, -1, -1, -1), value.expand(70, -1, -1, -1))
@@ -145,121 +176,54 @@ def test_a_batch_too_large_for_one_wave():
 
 
 @pytest.mark.parametrize("empty", ["batch", "heads", "queries", "keys"])
-def test_empty_inputs(empty):
+def test_empty_inputs(empty, backend):
     sizes = {"batch": 2, "heads": 2, "queries": 40, "keys": 5} | {empty: 0}
     batch, heads, queries, keys = sizes.values()
-    output, logsumexp = attention(*random_inputs(queries, keys, 8, 3, (heads, heads), batch))
-    assert_same(output, torch.zeros(batch, heads, queries, 3))
+    output, logsumexp = attention(*small_inputs(queries, keys, heads=(heads, heads), batch=batch))
+    assert_same(output, torch.zeros(batch, heads, queries, 19))
     assert_same(logsumexp, torch.full((batch, heads, queries), -math.inf))
 
 
 @both_kernels
-def test_rows_with_nothing_to_see(queries):
-    inputs = zero_queries(queries), column(0, 0), column(1, 3)
-    for mask in [torch.tensor([False, False]), torch.full((2,), -math.inf)]:
-        output, logsumexp = attention(*inputs, mask=mask)
-        assert_all(output, 0)
-        assert_all(logsumexp, -math.inf)
-        output, logsumexp = attention(*inputs, mask=mask, sinks=torch.full((2,), 7.0))
-        assert_all(output, 0)
-        assert_all(logsumexp, 7)
+@query_dtypes
+@pytest.mark.parametrize("format", ["bf16", "q4_1"])
+def test_nan_shows_in_the_rows_that_see_it_alone(queries, dtype, format, backend):
+    shape = queries, backend.pick(1200, 200)
+    *clean, formats = random_inputs(*shape, formats=(format, format), dtype=dtype)
+    for poisoned, softcap in backend.combinations(range(3), [20, 0]):
+        options = {"causal": "lower_right", "softcap": softcap}
+        expected, _ = attention(*clean, formats, **options)
+        inputs = [tensor.clone() for tensor in clean]
+        inputs[poisoned][0, 0, -1] = math.nan if inputs[poisoned].is_floating_point() else 255
+        expected[0, : 2 if poisoned else 1, -1] = math.nan
+        output, _ = attention(*inputs, formats, **options)
+        # The CPU adds up a tile that holds a NaN in another order.
+        tolerance = {} if backend.kind == "cpu" else {"rtol": 0, "atol": 0}
+        torch.testing.assert_close(output, expected, equal_nan=True, **tolerance)
 
 
 @both_kernels
-@every_dtype
-@pytest.mark.parametrize("copies", [1, 700])
-def test_a_mask_of_the_smallest_number_hides_nothing(queries, dtype, copies):
-    value = column(*[1, 3] * copies)
-    mask = torch.full((2 * copies,), torch.finfo(dtype).min, dtype=dtype)
-    assert_all(attention(zero_queries(queries), value, value, mask=mask)[0], 2)
-
-
-@both_kernels
-@every_dtype
-@pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_hidden_keys_and_values_have_no_effect(queries, dtype, poison):
-    query, key, value = zero_queries(queries).to(dtype), column(0, poison), column(5, poison)
-    for mask in [torch.tensor([True, False]), torch.tensor([0, -math.inf])]:
-        assert_all(attention(query, key, value, mask=mask)[0], 5)
-        assert_all(attention(query, key.flip(2), value.flip(2), mask=mask.flip(0))[0], 5)
-
-
-@both_kernels
-@pytest.mark.parametrize("softcap", [0, 20])
-@pytest.mark.parametrize("poisoned", range(3), ids=["query", "key", "value"])
-def test_nan_shows_in_the_rows_that_see_it_alone(queries, softcap, poisoned):
-    inputs = random_inputs(queries, 1200, 40)
-    options = {"causal": "lower_right", "softcap": softcap}
-    expected, _ = attention(*inputs, **options)
-    inputs[poisoned][0, 0, -1] = math.nan
-    expected[0, : 2 if poisoned else 1, -1] = math.nan
-    torch.testing.assert_close(attention(*inputs, **options)[0], expected, equal_nan=True)
-
-
-def test_causal_alignment():
-    inputs = zero_queries(2), column(0, 0, 0, 0, 0), column(1, 2, 3, 4, 5)
-    assert attention(*inputs, causal="upper_left")[0][0, 0, :, 0].tolist() == [1, 1.5]
-    assert attention(*inputs, causal="lower_right")[0][0, 0, :, 0].tolist() == [2.5, 3]
-    assert attention(*inputs, causal="lower_right", window=2)[0][0, 0, :, 0].tolist() == [3.5, 4.5]
-
-
-@both_kernels
-def test_the_cap_comes_before_the_mask(queries):
-    inputs = zero_queries(queries) + 1, column(100, 0), column(1, 0)
-    assert_all(attention(*inputs, softcap=1)[0], 0.7311)
-    for mask in [torch.tensor([True, False]), torch.tensor([0, -1e4])]:
-        assert_all(attention(*inputs, mask=mask, softcap=1)[0], 1)
-
-
-@pytest.mark.parametrize("softcap", [1e-30, 0.01, 1, 50, 1e4, 1e30])
-def test_the_cap_is_accurate_at_every_size(softcap):
-    """With one key, the logsumexp is the logit."""
-    sizes = torch.logspace(-6, 38, 4000)
-    logits = torch.cat([-sizes, torch.zeros(1), sizes]).view(1, 1, -1, 1)
-    _, actual = attention(logits, column(1), column(1), softcap=softcap)
-    expected = softcap * torch.tanh(logits[..., 0].double() / softcap)
-    torch.testing.assert_close(actual.double(), expected, rtol=1e-6, atol=0)
-
-
-def test_weights_are_accurate_at_every_size():
-    logits = torch.linspace(-79, 0, 5000).view(1, 1, -1, 1)
-    output, _ = attention(logits, column(1, 0), column(1, 0))
-    torch.testing.assert_close(output.double(), logits.double().sigmoid(), rtol=5e-6, atol=0)
-
-
-@both_kernels
-def test_large_logits(queries):
-    query, *cache = random_inputs(queries, 400)
+def test_large_logits(queries, backend):
+    query, *cache = small_inputs(queries, backend.pick(400, 140))
     assert_attends(query * 20, *cache, softcap=5)
     assert_attends(query, *cache, scale=-0.25, sinks=torch.tensor([-math.inf, -1e30, 0, 30]))
     assert_attends(query * 1e20, *cache)
+    assert_attends(query * 1e20, *cache, softcap=5)
 
 
 @both_kernels
-def test_half_precision_sums_in_fp32(queries):
-    value = torch.full((1, 1, 4096, 1), 1000, dtype=torch.float16)
-    output, _ = attention(zero_queries(queries).half(), value, value, ("f16", "f16"))
-    assert_all(output, 1000)
-
-
-@both_kernels
-def test_long_sums_stay_accurate(queries):
-    value = torch.full((1, 1, 1, 1), 0.1).expand(1, 1, 100_000, 1)
-    assert_attends(zero_queries(queries), value, value)
-
-
-@both_kernels
-@every_kv_format
-def test_tiny_rows_stay_finite(queries, format):
+@swept_kv_formats
+def test_tiny_rows_stay_finite(queries, format, backend):
     for size in (0, 1e-11, 1e-38):
-        rows = stored_rows(torch.full((1, 1, 3, 32), float(size)), format)
-        output, _ = attention(torch.randn(1, 2, queries, 32), rows, rows, (format, format))
+        rows = stored_rows(torch.ones(1, 1, 3, 64), format)
+        ops.kv_write(rows, torch.full((1, 1, 3, 64), float(size)), format)
+        output, _ = attention(torch.randn(1, 2, queries, 64), rows, rows, (format, format))
         assert (output.abs() <= 2 * size).all()
 
 
-@pytest.mark.parametrize("queries", [1, 40])
-def test_offsets_beyond_32_bits(queries):
-    """Only the touched pages of the 4 GiB are ever resident."""
-    rows = random_rows("q8_0", 1, 1, 2, 32)
-    far = torch.empty_strided(rows.shape, (0, 0, 2**32 + 2, 1), dtype=torch.uint8).copy_(rows)
-    assert_attends(torch.randn(1, 1, queries, 32), far, far, ("q8_0", "q8_0"))
+@with_untouched_pages
+@both_kernels
+def test_offsets_beyond_32_bits(queries, backend):
+    rows = random_rows("q4_1", 1, 1, 2, 64)
+    far = untouched(2**32 + 64).as_strided(rows.shape, (0, 0, 2**32 + 4, 1)).copy_(rows)
+    assert_attends(torch.randn(1, 1, queries, 64), far, far, ("q4_1", "q4_1"))

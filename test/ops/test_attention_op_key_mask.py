@@ -42,16 +42,11 @@ def paged_call(dtype=torch.float32, window=0):
     return arguments, seen[:, : max(lengths)], torch.cat(expected)
 
 
-def on(device, arguments):
-    return [a.to(device) if isinstance(a, torch.Tensor) else a for a in arguments]
-
-
 @pytest.mark.parametrize(("dtype", "window"), [(torch.float32, 0), (torch.float16, 33)], ids=str)
 def test_hidden_positions_have_no_effect(backend, dtype, window):
     arguments, seen, expected = paged_call(dtype, window)
-    arguments, seen = on(backend, arguments), seen.to(backend)
     output, logsumexp = ops.paged_attention(*arguments, seen)
-    assert_near(output.cpu(), expected)
+    assert_near(output, expected)
     assert (output[-1] == 0).all() and (logsumexp[-1] == -torch.inf).all()
     assert_same(ops.paged_attention(*arguments, seen.T.contiguous().T), (output, logsumexp))
 

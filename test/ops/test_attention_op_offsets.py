@@ -30,7 +30,7 @@ def by_definition(query, key, shift, value, sinks, softcap):
     ("dtype", "softcap"), [(torch.float32, 3.0), (torch.float16, 0.0)], ids=str
 )
 def test_dense_and_paged(backend, queries, dtype, softcap):
-    query, key, shift, value, sinks = tensors = [t.to(backend) for t in inputs(queries, dtype)]
+    query, key, shift, value, sinks = tensors = inputs(queries, dtype)
     expected, offsets = by_definition(*tensors, softcap), offsets_of(query, shift)
     cache, options = (key, value, "f16", "f16"), (sinks, 0.2, softcap)
     dense = *cache, None, *options, "lower_right", 0, offsets.mT.contiguous().mT
@@ -43,10 +43,8 @@ def test_dense_and_paged(backend, queries, dtype, softcap):
     def by_token(x):
         return x.transpose(1, 2).flatten(0, 1)
 
-    table = torch.arange(2, device=backend)[:, None].expand(2, 2**40)  # too wide to copy
-    starts, lengths = (
-        torch.tensor(x, device=backend) for x in ([0, queries, 2 * queries], [300] * 2)
-    )
+    table = torch.arange(2)[:, None].expand(2, 2**40)  # too wide to copy
+    starts, lengths = torch.tensor([0, queries, 2 * queries]), torch.tensor([300] * 2)
     paged = by_token(query), *cache, table, starts, lengths, *options, 0, None, by_token(offsets)
     for op in (ops.paged_attention, reference.paged_attention):
         assert_near(op(*paged)[0], by_token(expected))

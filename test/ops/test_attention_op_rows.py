@@ -1,4 +1,4 @@
-"""The ops that write, read and rotate rows of keys and values, on each instruction set."""
+"""The ops that write, read and rotate rows of keys and values, on every back end."""
 
 import math
 
@@ -9,86 +9,107 @@ from attention_op_support import (
     random_rows,
     stored_rows,
 )
-from support import assert_same, before_guard_page, every_dtype, every_kv_format, threads
+from backends import large, swept_kv_formats, with_bad_indices
+from support import DTYPES, assert_same, before_guard_page, every_dtype, every_kv_format, threads
 
 from torchqkern import reference
 from torchqkern._formats import KV_BLOCK_BYTES, KV_DTYPES
-
-pytestmark = pytest.mark.usefixtures("isa")
+from torchqkern.cli._check import relative_error
 
 
 def head_sizes(format):
     return [32, 96, 576] + ([1, 7, 80] if format in KV_DTYPES else [])
 
 
+def written(rows, format):
+    cache = stored_rows(torch.zeros(*rows.shape[:-1], 1, rows.shape[-1]), format)[..., 0, :]
+    ops.kv_write(cache, rows.contiguous(), format)
+    return cache
+
+
 def round_trip(rows, format):
-    cache = stored_rows(torch.zeros_like(rows), format)
-    ops.kv_write(cache, rows, format)
-    return ops.kv_read(cache, format, torch.float32)
+    return ops.kv_read(written(rows, format), format, torch.float32)
 
 
 @every_kv_format
-@every_dtype
-def test_write_fills_a_view_as_quantize_would(format, dtype):
-    for dim in head_sizes(format):
-        rows = before_guard_page(torch.randn(2, 5, 3, dim).to(dtype)).transpose(1, 2)
-        cache = before_guard_page(random_rows(format, 2, 3, 9, dim))
-        expected = cache.clone()
-        expected[:, :, 4:] = stored_rows(rows, format)
+def test_write_fills_a_view_as_quantize_would(format, backend):
+    for dtype, dim in backend.combinations(backend.dtypes, head_sizes(format)):
+        count = backend.pick(5, 2)
+        sizes = torch.rand(dim) * 10 ** (2 * torch.randn(2, count, 3, 1)).clamp(max=3)
+        rows = (torch.randn(2, count, 3, dim) + 0.2) * sizes
+        rows = before_guard_page(rows.to(dtype)).transpose(1, 2)
+        cache = before_guard_page(random_rows(format, 2, 3, 4 + count, dim))
+        before, best = cache.clone(), stored_rows(rows, format)
         ops.kv_write(cache[:, :, 4:], rows, format)
-        assert_same(cache, expected)
+        assert_same(cache[:, :, :4], before[:, :, :4])
+        if backend.writes_the_bytes_of_quantize or format in KV_DTYPES:
+            assert_same(cache[:, :, 4:], best)
+        ours, least = (reference.kv_read(x, format) for x in (cache[:, :, 4:], best))
+        assert relative_error(ours, rows) <= 1.002 * relative_error(least, rows)
 
 
-@pytest.mark.parametrize("shape", [(64,), (0, 64), (3, 0, 64), (2, 3, 2, 70, 64)], ids=str)
-def test_write_takes_any_leading_shape(shape):
-    rows = torch.randn(*shape, 2)[..., 0]
-    cache = torch.empty(*shape[:-1], 36, dtype=torch.uint8)
+@pytest.mark.parametrize(
+    "shape", [(), (0,), (3, 0), (2, 1, 3, 2, 2), pytest.param((2, 3, 2, 70), marks=large)], ids=str
+)
+def test_any_leading_shape_at_odd_addresses(shape, backend):
+    rows = torch.randn(*shape, 64, 2)[..., 0]
+    cache = torch.empty(*shape, 37, dtype=torch.uint8)[..., 1:]
     with threads(3):
         ops.kv_write(cache, rows, "q4_0")
-    assert_same(cache.view(-1, 36), stored_rows(rows.reshape(-1, 64), "q4_0"))
+    assert_same(cache.reshape(-1, 36), written(rows.reshape(-1, 64), "q4_0"))
+    assert_same(ops.kv_read(cache, "q4_0", torch.float32), reference.kv_read(cache, "q4_0"))
 
 
-@every_kv_format
+@swept_kv_formats
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
-def test_write_slots(format, index_dtype):
+def test_write_slots(format, index_dtype, backend):
     pool, rows = before_guard_page(random_rows(format, 3, 2, 4, 64)), torch.randn(6, 2, 64)
     slots = [11, -1, 0, 5, -1, 4]
     expected = pool.clone()
-    for slot, row in zip(slots, stored_rows(rows, format), strict=True):
+    for slot, row in zip(slots, written(rows, format), strict=True):
         if slot >= 0:
             expected[slot // 4, :, slot % 4] = row
     ops.kv_write_slots(pool, rows, torch.tensor(slots, dtype=index_dtype), format)
     assert_same(pool, expected)
 
 
-@pytest.mark.parametrize("bad", [0, 12, -2, 2**32])
-def test_a_bad_slot_leaves_the_pool_intact(bad):
+@with_bad_indices
+@pytest.mark.parametrize("format", ["bf16", "q5_0"])
+@pytest.mark.parametrize("bad", [12, -2, 2**32])
+def test_a_slot_outside_the_pool_writes_nothing(format, bad, backend):
+    pool, rows = random_rows(format, 3, 2, 4, 64), torch.randn(2, 2, 64)
+    expected = pool.clone()
+    with backend.refusing("slots must be", "slots must be"):
+        ops.kv_write_slots(pool, rows, torch.tensor([bad, 5]), format)
+        expected[1, :, 1] = written(rows[1], format)
+    assert_same(pool, expected)
+
+
+def test_the_cpu_refuses_a_repeated_slot():
     pool = torch.zeros(3, 2, 4, 8)
     with pytest.raises(RuntimeError, match="slots must be"):
-        ops.kv_write_slots(pool, torch.ones(2, 2, 8), torch.tensor([0, bad]), "f32")
+        ops.kv_write_slots(pool, torch.ones(2, 2, 8), torch.tensor([0, 0]), "f32")
     assert not pool.any()
 
 
 @every_kv_format
-@every_dtype
-def test_read_is_exact(format, dtype):
-    for dim in head_sizes(format):
-        cache = before_guard_page(random_rows(format, 2, 7, 3, dim)).transpose(1, 2)
+def test_read_is_exact(format, backend):
+    for dtype, dim in backend.combinations(DTYPES, head_sizes(format)):
+        cache = before_guard_page(random_rows(format, 2, 7, 3, dim)).transpose(1, 2)[:, :, 1:]
         assert_same(ops.kv_read(cache, format, dtype), reference.kv_read(cache, format).to(dtype))
 
 
 @pytest.mark.parametrize("format", KV_BLOCK_BYTES)
-@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf, 1e9, -3e38])
-def test_a_block_that_does_not_fit_reads_as_nan(format, bad):
-    rows = torch.randn(40, 96)
+def test_a_block_that_does_not_fit_reads_as_nan(format, backend):
+    rows = torch.randn(backend.pick(40, 10), 96)
     expected = round_trip(rows, format)
-    rows[17, 40] = bad
-    expected[17, 32:64] = math.nan
+    rows[1:10:2, 40] = torch.tensor([math.nan, math.inf, -math.inf, 1e9, -3e38])
+    expected[1:10:2, 32:64] = math.nan
     assert_same(round_trip(rows, format), expected)
 
 
 @pytest.mark.parametrize("format", ["f16", "bf16"])
-def test_a_number_that_overflows_reads_as_nan(format):
+def test_a_number_that_overflows_reads_as_nan(format, backend):
     dtype = KV_DTYPES[format]
     largest = torch.tensor(torch.finfo(dtype).max)
     bits = largest.view(torch.int32) + torch.arange(0, 1 << 16, 1 << 8, dtype=torch.int32)
@@ -101,8 +122,8 @@ def test_a_number_that_overflows_reads_as_nan(format):
 
 
 @every_kv_format
-def test_every_size_comes_back_near_or_as_nan(format):
-    sizes = torch.cat([torch.zeros(1), torch.logspace(-44, 38, 500)])[:, None]
+def test_every_size_comes_back_near_or_as_nan(format, backend):
+    sizes = torch.cat([torch.zeros(1), torch.logspace(-44, 38, backend.pick(500, 83))])[:, None]
     rows = (torch.rand(len(sizes), 32) * 2 - 1) * sizes
     back = round_trip(rows, format)
     assert back[sizes[:, 0] <= 65504].isfinite().all()
@@ -111,8 +132,8 @@ def test_every_size_comes_back_near_or_as_nan(format):
 
 @every_dtype
 @pytest.mark.parametrize("dim", [1, 6, 80, 96, 512, 576])
-def test_hadamard(dtype, dim):
-    x = before_guard_page(torch.randn(3, 5, dim).to(dtype)).transpose(0, 1)
+def test_hadamard(dtype, dim, backend):
+    x = before_guard_page(torch.randn(3, 2, dim).to(dtype)).transpose(0, 1)
     matrix = torch.ones(1, 1, dtype=torch.float64)
     while dim % len(matrix) == 0:
         block = len(matrix)

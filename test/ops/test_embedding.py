@@ -9,7 +9,7 @@ import torchqkern as tq
 
 
 @both_kinds
-def test_rows_are_those_of_the_dequantized_weight(format, isa):
+def test_rows_are_those_of_the_dequantized_weight(format, backend):
     source = nn.Embedding(33, 544, padding_idx=2, dtype=torch.bfloat16).eval()
     layer = tq.nn.QuantEmbedding.from_embedding(source, format)
     ids = torch.tensor([[32, 0, 2], [17, 17, 16]])

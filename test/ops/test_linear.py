@@ -1,69 +1,87 @@
-"""The kernels of every back end against the reference."""
+"""linear on every back end, against the reference."""
 
 import hypothesis.strategies as st
 import pytest
 import torch
 import torch.nn.functional as F
+from backends import cpu_only, large, only, swept_formats
 from hypothesis import HealthCheck, given, settings
 from support import (
-    DTYPES,
     FORMATS,
     assert_near,
     assert_same,
     before_guard_page,
     both_kinds,
     both_modes,
+    error_of,
+    every_dtype,
     every_format,
-    random_canonical,
+    ragged_width,
     random_weight,
     threads,
 )
 
 import torchqkern as tq
-from torchqkern import reference
 from torchqkern._formats import lookup
-from torchqkern.cli._check import activation_modes
 
 ops = torch.ops.torchqkern
 
 
-def ragged_width(format):
-    """Past one cache block of columns, and no multiple of more than the format's own block."""
-    return {1: 1093, 32: 1120, 256: 1280}[lookup(format).block]
-
-
-@every_format
-def test_pack_is_lossless_and_dequantize_is_exact(format, backend):
-    k = ragged_width(format)
-    data, scales = random_canonical(format, 2, 21, k)
-    packed = ops.pack(data.to(backend), format, k)
-    assert_same(ops.unpack(packed, format, 21, k).cpu(), data)
-    for dtype in DTYPES:
-        values = ops.dequantize(packed, scales.to(backend), format, 21, k, dtype)
-        assert_same(values.cpu(), reference.dequantize(data, scales, format, k, dtype))
+def assert_multiplies(weight, values, leading, dtype, activations):
+    x, bias = torch.randn(*leading, weight.shape[1]).to(dtype), torch.randn(len(weight)).to(dtype)
+    y = tq.linear(x, weight, bias, activations=activations)
+    assert y.dtype == dtype
+    assert_near(y, x.double() @ values.T + bias, activations)
 
 
 @every_format
 @both_modes
-def test_linear_matches_the_reference(format, activations, backend):
-    weight, values = random_weight(format, 211, ragged_width(format), device=backend)
-    for dtype in DTYPES:
-        bias = torch.randn(211).to(backend, dtype)
-        for tokens in (1, 2, 3, 4, 5, 7, 16, 37) if dtype == torch.float32 else (1, 19):
-            x = torch.randn(tokens, weight.shape[1]).to(backend, dtype)
-            y = tq.linear(x, weight, bias, activations=activations)
-            assert y.dtype == dtype
-            assert_near(y, x.double() @ values.T + bias, activations)
+def test_every_format_decodes_and_prefills(format, activations, backend):
+    """A row of 1093 is past one cache block of columns, and one turn of any kernel's loop."""
+    for tokens, least in [(1, 1093), (19, backend.pick(1093, 291))]:
+        weight, values = random_weight(format, 19, ragged_width(format, least))
+        assert_multiplies(weight, values, (tokens,), torch.float32, activations)
 
 
+@swept_formats
+@both_modes
+@every_dtype
+def test_linear_matches_the_reference(format, activations, dtype, backend):
+    rows, least = backend.pick((211, 1093), (70, 225))
+    weight, values = random_weight(format, rows, ragged_width(format, least))
+    is_swept = dtype == torch.float32 or (format, activations) == ("q4_k", "float")
+    for tokens in backend.token_counts if is_swept else (1, 19):
+        assert_multiplies(weight, values, (tokens,), dtype, activations)
+
+
+@pytest.mark.parametrize("leading", [(), (2, 3), (7, 10)], ids=str)
+def test_any_leading_shape(leading, backend):
+    assert_multiplies(*random_weight("q4_k", 70, 256), leading, torch.float32, "float")
+
+
+def test_the_gradient_flows_to_x(backend):
+    weight, values = random_weight("q8_0", 21, 64)
+    x = torch.randn(1, 64, requires_grad=True)
+    tq.linear(x, weight).sum().backward()
+    assert_near(x.grad, values.sum(0, keepdim=True))
+
+
+@only(lambda backend: "int8" not in backend.activations)
+def test_int8_activations_are_an_error_where_there_are_none(backend):
+    error = error_of(tq.linear, torch.ones(32), random_weight("q8_0", 4, 32)[0], activations="int8")
+    assert error == "RuntimeError: activations must be 'float' or None on MPS, got 'int8'"
+
+
+@large
 @both_kinds
 @both_modes
 def test_a_long_prompt(format, activations, backend):
-    weight, values = random_weight(format, 70, 4128, device=backend)
-    x = torch.randn(601, 4128).to(backend)
+    weight, values = random_weight(format, 70, 4128)
+    x = torch.randn(601, 4128)
     assert_near(tq.linear(x, weight, activations=activations), x.double() @ values.T, activations)
 
 
+@large
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_any_shape_gives_the_exact_product(backend, data):
@@ -72,12 +90,12 @@ def test_any_shape_gives_the_exact_product(backend, data):
     block = lookup(format).block
     n, k = data.draw(st.integers(1, 70)), block * data.draw(st.integers(1, 800 // block))
     leading = data.draw(st.lists(st.integers(0, 6), max_size=3))
-    activations = data.draw(st.sampled_from(activation_modes(backend)))
+    activations = data.draw(st.sampled_from(backend.activations))
     torch.manual_seed(data.draw(st.integers(0, 999)))
-    weight, values = random_weight(format, n, k, device=backend)
-    x = torch.randint(-127, 128, (*leading, k)).to(backend, torch.float32)
+    weight, values = random_weight(format, n, k)
+    x = torch.randint(-127, 128, (*leading, k)).to(torch.float32)
     x[..., ::32] = 127
-    bias = torch.randn(n).to(backend) if data.draw(st.booleans()) else None
+    bias = torch.randn(n) if data.draw(st.booleans()) else None
     y = tq.linear(x, weight, bias, activations=activations)
     expected = F.linear(x.double(), values, None if bias is None else bias.double())
     assert y.shape == expected.shape
@@ -109,8 +127,9 @@ def test_bands_of_tiles_give_the_bits_of_single_tiles(format, isa):
         assert_same(tq.linear(x, weight, bias), y)
 
 
+@cpu_only
 @both_kinds
-def test_decode_cuts_any_number_of_panels_into_streams(format, isa):
+def test_decode_cuts_any_number_of_panels_into_streams(format, backend):
     """On one thread, the last range of rows has from 1 to 16 panels, the last of them ragged."""
     for n in [*range(1027, 1280, 16), 4200]:
         weight, values = random_weight(format, n, 64)
@@ -133,23 +152,21 @@ def test_the_default_mode_depends_on_the_format(format, default):
 
 @both_kinds
 def test_empty_sizes(format, backend):
-    for tokens, n, k in [(0, 5, 32), (3, 0, 32), (3, 5, 0)]:
-        weight = tq.quantize(torch.ones(n, k, device=backend), format)
-        bias = torch.randn(n, device=backend)
+    for tokens, n, k in [(0, 5, 32), (3, 0, 32), (1, 5, 0), (3, 5, 0), (9, 5, 0)]:
+        weight = tq.quantize(torch.ones(n, k), format)
+        bias = torch.randn(n)
         assert weight.dequantize().shape == (n, k)
-        assert_same(
-            tq.linear(torch.ones(tokens, k).to(backend), weight, bias), bias.expand(tokens, n)
-        )
+        assert_same(tq.linear(torch.ones(tokens, k), weight, bias), bias.expand(tokens, n))
 
 
-@every_format
+@swept_formats
 @both_modes
 def test_a_nan_or_infinity_stays_in_its_row(format, activations, backend):
-    weight, _ = random_weight(format, 20, 256, device=backend)
+    weight, _ = random_weight(format, 20, ragged_width(format, 225))
     for tokens in (3, 20):
-        x = torch.randn(tokens, 256).to(backend)
+        x = torch.randn(tokens, weight.shape[1])
         clean = tq.linear(x, weight, activations=activations)
-        x[0, 255], x[2, 40] = torch.nan, torch.inf
+        x[0, -1], x[2, 0] = torch.nan, torch.inf
         y = tq.linear(x, weight, activations=activations)
         assert not y[[0, 2]].isfinite().any()
         assert_same((y[1], y[3:]), (clean[1], clean[3:]))
@@ -158,20 +175,20 @@ def test_a_nan_or_infinity_stays_in_its_row(format, activations, backend):
 # Faults that users have reported in other libraries.
 
 
-@every_format
+@swept_formats
 @both_modes
 def test_ragged_sizes_and_short_rows(format, activations, backend):
-    for k in (256, 768) if lookup(format).block == 256 else (32, 96, 544):
-        for n in (1, 33, 257):
-            weight = tq.quantize(torch.ones(n, k, device=backend), format)
-            for tokens in (1, 8, 9, 17):
-                y = tq.linear(torch.ones(tokens, k).to(backend), weight, activations=activations)
-                assert_near(y, torch.full((tokens, n), float(k)), "int8")
+    widths = (256, 768) if lookup(format).block == 256 else (32, 96, 544)
+    for k, n, tokens in backend.combinations(widths, (1, 257, 33), (17, 1, 8, 9)):
+        weight = tq.quantize(torch.ones(n, k), format)
+        y = tq.linear(torch.ones(tokens, k), weight, activations=activations)
+        assert_near(y, torch.full((tokens, n), float(k)), "int8")
+        assert_near(y, weight.dequantize().double().sum(1).expand(tokens, n), activations)
 
 
-@every_format
+@swept_formats
 @both_modes
-def test_nothing_is_read_past_the_end_of_a_tensor(format, activations, isa):
+def test_nothing_is_read_past_the_end_of_a_tensor(format, activations, backend):
     k = {1: 125, 32: 128, 256: 256}[lookup(format).block]
     data, scales = ops.quantize(before_guard_page(torch.ones(4, k)), format)
     packed = before_guard_page(ops.pack(before_guard_page(data), format, k))
@@ -180,7 +197,7 @@ def test_nothing_is_read_past_the_end_of_a_tensor(format, activations, isa):
     assert_near(
         ops.dequantize(packed, scales, format, 4, k, torch.float32), torch.ones(4, k), "int8"
     )
-    for tokens, dtype in [(1, torch.float32), (9, torch.float32), (9, torch.bfloat16)]:
+    for tokens, dtype in [(1, torch.float32), (9, torch.float32), (9, backend.dtypes[1])]:
         x = before_guard_page(torch.ones(tokens, k, dtype=dtype))
         bias = before_guard_page(torch.zeros(4, dtype=dtype))
         y = ops.linear(x, packed, scales, bias, format, 4, k, activations)
@@ -200,29 +217,30 @@ VIEWS = {
 @both_kinds
 @pytest.mark.parametrize("view", VIEWS)
 def test_strided_input_gives_the_contiguous_result(format, view, backend):
-    for dtype in DTYPES:
-        w, x = (VIEWS[view](torch.randn(64, 128).to(backend, dtype)) for _ in range(2))
+    for dtype in backend.dtypes:
+        w, x = (VIEWS[view](torch.randn(64, 128).to(dtype)) for _ in range(2))
         bias = x[:, 0]
         dense = [t.clone(memory_format=torch.contiguous_format) for t in (x, w, bias)]
         expected = tq.linear(dense[0], tq.quantize(dense[1], format), dense[2])
-        assert_same(tq.linear(x, tq.quantize(w, format), bias), expected)
+        agree = assert_near if backend.bits_depend_on_alignment else assert_same
+        agree(tq.linear(x, tq.quantize(w, format), bias), expected)
 
 
-@every_format
+@swept_formats
 @both_modes
 def test_block_sums_are_not_kept_in_fp16(format, activations, backend):
-    weight = tq.quantize(torch.full((4, 256), 2.0**-6, device=backend), format)
-    for value, tokens in [(4096.0, 1), (1e7, 1), (1e7, 20)]:
-        x = torch.full((tokens, 256), value, device=backend)
+    weight = tq.quantize(torch.full((4, 256), 2.0**-6), format)
+    for value, tokens in [(4096.0, 1), (1e7, 1), (4096.0, 9), (1e7, 20)]:
+        x = torch.full((tokens, 256), value)
         y = tq.linear(x, weight, activations=activations)
         assert_near(y, torch.full((tokens, 4), 4 * value), "int8")
 
 
-@every_format
+@swept_formats
 @both_modes
 def test_tiny_rows_do_not_divide_by_zero(format, activations, backend):
-    rows = torch.tensor([0, 1e-11, 1e-38, 1], device=backend)[:, None].repeat(1, 256)
-    bias = torch.randn(4, device=backend)
+    rows = torch.tensor([0, 1e-11, 1e-38, 1])[:, None].repeat(1, 256)
+    bias = torch.randn(4)
     for x in (rows, rows.repeat(5, 1)):
         y = tq.linear(x, tq.quantize(rows, format), bias, activations=activations)
         assert y.isfinite().all()
@@ -232,7 +250,7 @@ def test_tiny_rows_do_not_divide_by_zero(format, activations, backend):
 
 @both_modes
 @pytest.mark.parametrize(("code", "value", "expected"), [(127, 127, 516128), (-128, -127, 520192)])
-def test_extreme_codes_do_not_saturate(code, value, expected, activations, isa):
+def test_extreme_codes_do_not_saturate(code, value, expected, activations, backend):
     one = torch.ones(1, dtype=torch.float16).view(torch.uint8)
     block = torch.cat([one, torch.full((32,), code, dtype=torch.int8).view(torch.uint8)])
     weight = tq.QuantTensor.from_ggml(block[None], "q8_0")
@@ -241,13 +259,21 @@ def test_extreme_codes_do_not_saturate(code, value, expected, activations, isa):
         assert y.flatten().tolist() == [expected] * tokens
 
 
+@cpu_only
 @every_format
-def test_the_largest_codes_of_any_format_do_not_saturate(format, isa):
+def test_the_largest_codes_of_any_format_do_not_saturate(format, backend):
     weight = tq.quantize(torch.tensor([[1.0], [-1.0]]).repeat(1, 512), format)
     rising = tq.quantize(torch.ones(2, 512).index_fill(1, torch.arange(0, 512, 16), -1.01), format)
     for w in (weight, rising):
         for x in (torch.full((1, 512), -127.0), torch.full((20, 512), 127.0)):
             assert_near(tq.linear(x, w, activations="int8"), x.double() @ w.dequantize().double().T)
+
+
+def test_weights_beyond_fp16_multiply_fp16_activations(backend):
+    weight = tq.quantize(torch.full((4, 256), 1e6), "q4_k")
+    x = torch.full((9, 256), 1e-4, dtype=torch.float16)
+    y = tq.linear(x, weight, activations="float")
+    assert_near(y, x.double() @ weight.dequantize().double().T)
 
 
 def test_a_weight_too_large_for_an_fp16_scale_is_an_error():
@@ -273,10 +299,10 @@ def test_a_weight_too_large_for_an_fp16_scale_is_an_error():
         lambda p, s, f, n, k: (p, s, f, n, k + 2**32),
     ],
 )
-def test_a_packed_weight_that_does_not_match_is_an_error(spoil, device):
-    weight, _ = random_weight("fp6_e3m2", 40, 64, device=device)
+def test_a_packed_weight_that_does_not_match_is_an_error(spoil, backend):
+    weight, _ = random_weight("fp6_e3m2", 40, 64)
     packed, scales, *sizes = spoil(weight._packed, weight._scales, *weight._description)
     with pytest.raises(RuntimeError, match="must"):
-        ops.linear(torch.ones(3, 64, device=device), packed, scales, None, *sizes)
+        ops.linear(torch.ones(3, 64), packed, scales, None, *sizes)
     with pytest.raises(RuntimeError, match="must"):
         ops.dequantize(packed, scales, *sizes, torch.float32)

@@ -1,21 +1,22 @@
 """Builds the shipped CUDA source for the CPU, and runs it on an imagined GPU. See machine.h."""
 
+import sys
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+import pytest
 import torch
-from support import before_guard_page
-from torch.utils._python_dispatch import TorchDispatchMode
+from redirect import copy_written, device_ops
+from support import DTYPES, LARGEST_GUARDED, before_guard_page
 from torch.utils._pytree import tree_map_only
 
 from tools import native_build
+from torchqkern._backends import cuda
 from torchqkern._backends.cuda.hooks import Hooks
 
 HERE = Path(__file__).parent
 LEVELS = ["sm75", "sm80", "sm90", "sm90a"]
-OPS = ["pack", "unpack", "dequantize", "embedding", "linear", "moe_matmul", "moe_ffn", "attention"]
-OPS += ["paged_attention", "kv_write", "kv_write_slots", "kv_read", "hadamard"]
 
 
 @dataclass(frozen=True)
@@ -64,36 +65,40 @@ def moved_with(tensor, move):
     return move(tensor.as_strided((span,), (1,))).as_strided(tensor.shape, tensor.stride())
 
 
+def dtypes_of(level):
+    return tuple(dtype for dtype in DTYPES if (level, dtype) != ("sm75", torch.bfloat16))
+
+
 class Gpu(Hooks):
     """The CUDA ops, taking and giving CPU tensors. A subclass says how to `move` and to `run`."""
 
-    def op(self, name, *args):
+    def dtypes(self):
+        return dtypes_of(self.level(0))
+
+    def op(self, op, *args):
         moved = tree_map_only(torch.Tensor, lambda t: moved_with(t, self.move), args)
-        result = self.run(name, *moved)
-        if name.startswith("kv_write"):
-            args[0].copy_(moved[0])
+        result = self.run(op, *moved)
+        copy_written(op, args, moved)
         return result
 
     def __getattr__(self, name):
-        if name not in OPS:
-            raise AttributeError(name)
-        return partial(self.op, name)
+        return partial(self.op, getattr(torch.ops.torchqkern, name).default)
 
 
-class Redirect(TorchDispatchMode):
-    """Within it, torchqkern's ops on CPU tensors go to the CUDA bindings and kernels of `gpu`."""
+class RealGpu(Gpu):
+    def __init__(self):
+        super().__init__(cuda.LIBRARY_PATH)
 
-    def __init__(self, gpu):
-        super().__init__()
-        self.gpu = gpu
+    def move(self, tensor):
+        return tensor.cuda()
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if set(types) - {torch.Tensor}:  # a QuantTensor first becomes plain tensors
-            return NotImplemented
-        name = func.overloadpacket.__name__
-        if func.namespace != "torchqkern" or name not in OPS:
-            return func(*args, **kwargs or {})
-        return self.gpu.op(name, *args)
+    def run(self, op, *args):
+        def fetch(output):
+            result = output.cpu()
+            output.view(-1).view(torch.uint8).fill_(255)  # the next output may get this memory
+            return result
+
+        return tree_map_only(torch.Tensor, fetch, op(*args))
 
 
 class Emulator(Gpu):
@@ -101,9 +106,8 @@ class Emulator(Gpu):
 
     def __init__(self, path):
         self._schemas = torch.library.Library("simt", "DEF")
-        for name in OPS:
-            schema = getattr(torch.ops.torchqkern, name).default._schema
-            self._schemas.define(str(schema).removeprefix("torchqkern::"))
+        for op in device_ops():
+            self._schemas.define(str(op._schema).removeprefix("torchqkern::"))
         super().__init__(path)
 
     def use(self, gpu, seed=0, removed_site="", scratch_budget=1 << 29):
@@ -117,10 +121,30 @@ class Emulator(Gpu):
         return self.call("simt_sites").split()
 
     def move(self, tensor):
-        return before_guard_page(tensor) if tensor.numel() else tensor
+        return before_guard_page(tensor) if tensor.nbytes <= LARGEST_GUARDED else tensor
 
-    def run(self, name, *args):
+    def run(self, op, *args):
         try:
-            return tree_map_only(torch.Tensor, torch.clone, getattr(torch.ops.simt, name)(*args))
+            results = getattr(torch.ops.simt, op._opname)(*args)
+            return tree_map_only(torch.Tensor, torch.clone, results)
         finally:
             self.call("simt_free_all")
+
+
+@cache
+def _emulator():
+    """Or why it does not compile, so that this is tried once."""
+    try:
+        return Emulator(build())
+    except SystemExit as failure:
+        return f"the emulator: {failure}"
+
+
+def emulated(card):
+    """The process's one emulator, as this card."""
+    if sys.platform != "linux":
+        pytest.skip("the CUDA emulator needs Linux")
+    if isinstance(emulator := _emulator(), str):
+        pytest.fail(emulator)
+    emulator.use(card)
+    return emulator

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import metal_rules
 import torch
-from support import before_guard_page
+from support import LARGEST_GUARDED, before_guard_page
 
 from tools import native_build
 
@@ -38,7 +38,6 @@ _ATTRIBUTES = {
     "thread_index_in_simdgroup": "index % 32",
 }
 _ALIGNMENT = 16  # a Metal buffer has more, but no shader relies on it
-_LARGEST_GUARDED = 64 << 20
 
 settings = SimpleNamespace(seed=0, removed_barrier=0)  # the barrier's line
 
@@ -142,7 +141,7 @@ def _move(tensor, moved):
     storage = tensor.untyped_storage()
     if storage.data_ptr() not in moved:
         original = copy = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-        if len(original) <= _LARGEST_GUARDED:
+        if len(original) <= LARGEST_GUARDED:
             padding = original.new_full((-len(original) % _ALIGNMENT,), 255)
             copy = before_guard_page(torch.cat([original, padding]))
         moved[storage.data_ptr()] = original, copy
