@@ -11,6 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import torchqkern as tq
 from torchqkern._formats import GGML
+from torchqkern.hf import load_gguf
 
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 5}
@@ -71,7 +72,8 @@ def metadata_of(model):
     c, architecture = model.config, MODELS[model.config.model_type][0]
     head_dim = model.model.layers[0].self_attn.head_dim
     rotated = int(head_dim * c.rope_parameters.get("partial_rotary_factor", 1))
-    own = {"attention.key_length": head_dim, "rope.dimension_count": rotated, **_rope_metadata(c)}
+    own = {"attention.key_length": head_dim, "attention.value_length": head_dim}
+    own |= {"rope.dimension_count": rotated, **_rope_metadata(c)}
     if c.rope_parameters.get("rope_type") == "longrope":
         own["rope.scaling.attn_factor"] = model.model.rotary_emb.attention_scaling
     for key, name in {
@@ -169,8 +171,9 @@ def write(path, metadata, tensors, **options):
     writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
     for key, value in metadata.items():
         if value is not None and key != "general.architecture":
-            wide = type(value) is int and abs(value) >= 2**31
-            kind = gguf.GGUFValueType.INT64 if wide else gguf.GGUFValueType.get_type(value)
+            kind = gguf.GGUFValueType.get_type(value)
+            if type(value) is int:  # llama.cpp takes only uint32
+                kind = gguf.GGUFValueType["UINT32" if 0 <= value < 2**32 else "INT64"]
             writer.add_key_value(key, value, kind)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data.contiguous().numpy(), raw_dtype=kind)
@@ -179,6 +182,15 @@ def write(path, metadata, tensors, **options):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def load_exactly(path):
+    """In FP32 with float activations, so that the logits have no error beyond rounding."""
+    model = load_gguf(path, torch.float32)
+    for module in model.modules():
+        if hasattr(module, "activations"):
+            module.activations = "float"
+    return model
 
 
 def write_model(path, model, format="q8_0", metadata=None, **options):

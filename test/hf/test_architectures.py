@@ -6,10 +6,11 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from gguf_files import MODELS, small_model
+from gguf_files import MODELS, small_model, tensors_of
 
 from torchqkern._architectures import ARCHITECTURES, architecture_of
 from torchqkern._architectures.layer import Mlp, activation_of
+from torchqkern.hf.gguf.sources import Names
 
 ACTIVATIONS = {"silu": F.silu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
 
@@ -81,6 +82,22 @@ def test_a_layer_computes_what_its_description_says(model_type):
         z = fed(module, layer.feed_forward, normed(module, layer.before_feed_forward, y))
         z = y + scale * normed(module, layer.after_feed_forward, z)
         torch.testing.assert_close(z, module(x, position_embeddings=angles), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_tensors_go_to_the_converters_form_and_back(model_type):
+    model = small_model(model_type, attention_bias=True)
+    expected = {name: data for name, (data, _) in tensors_of(model, "f32").items()}
+    names = Names(model_type)
+    for parameter, value in model.named_parameters():
+        parts = names.of(parameter)
+        shares = value.detach().chunk(len(parts), -2) if len(parts) > 1 else [value.detach()]
+        for name, share in zip(parts, shares, strict=True):
+            transform = ARCHITECTURES[model_type].transform(name.tensor, model.config)
+            stored = transform.to_gguf(share)
+            assert torch.equal(stored.squeeze(0), expected.pop(str(name)))
+            torch.testing.assert_close(transform.from_gguf(stored), share, atol=2e-7, rtol=0)
+    assert not expected
 
 
 def test_they_need_neither_transformers_nor_gguf():

@@ -5,7 +5,15 @@ import warnings
 import huggingface_hub
 import pytest
 import torch
-from gguf_files import MODELS, metadata_of, small_model, tensors_of, write, write_model
+from gguf_files import (
+    MODELS,
+    load_exactly,
+    metadata_of,
+    small_model,
+    tensors_of,
+    write,
+    write_model,
+)
 from support import assert_same
 
 import torchqkern as tq
@@ -14,6 +22,7 @@ from torchqkern.cli._check import relative_error
 from torchqkern.hf import load_gguf
 
 IDS = torch.arange(3, 33)[None]
+BFLOAT16_BOUND = 0.05
 
 
 @pytest.fixture
@@ -21,18 +30,16 @@ def path(tmp_path):
     return tmp_path / "model.gguf"
 
 
-def load_exactly(path):
-    """In FP32 with float activations, so that the logits have no error beyond rounding."""
-    model = load_gguf(path, torch.float32)
-    for module in model.modules():
-        if hasattr(module, "activations"):
-            module.activations = "float"
-    return model
-
-
 @torch.no_grad()
 def assert_same_logits(loaded, source, bound=1e-4):
     assert relative_error(loaded(IDS).logits, source(IDS).logits) < bound
+
+
+@torch.no_grad()
+def typical_error(loaded, source):
+    """The median over the tokens, since rounding may send a few to another expert."""
+    ours, theirs = loaded(IDS).logits.float(), source(IDS).logits
+    return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median()
 
 
 def formats(model):
@@ -56,8 +63,18 @@ def test_the_default_is_bfloat16_throughout(model_type, path):
     loaded = load_gguf(write_model(path, source))
     assert {p.dtype for p in loaded.parameters()} == {torch.bfloat16}
     assert not any(buffer.is_meta for buffer in loaded.buffers())
-    assert_same_logits(loaded, source, 0.2)  # rounding may send a token to another expert
+    assert typical_error(loaded, source) < BFLOAT16_BOUND
     assert loaded.generate(IDS, min_new_tokens=3, max_new_tokens=3).shape == (1, 33)
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_a_wrong_rope_base_breaks_the_bound_of_bfloat16(model_type, path):
+    source = small_model(model_type)
+    metadata, architecture = metadata_of(source), MODELS[model_type][0]
+    key = f"{architecture}.rope.freq_base"
+    metadata[key] = {1e4: 1e6, 1e6: 1e4}[metadata[key]]  # the other of the two usual ones
+    loaded = load_gguf(write_model(path, source, metadata=metadata))
+    assert typical_error(loaded, source) > BFLOAT16_BOUND
 
 
 @pytest.mark.parametrize("format", ["f32", "f16", "bf16"])
@@ -173,7 +190,7 @@ def test_formats_without_a_kernel_give_one_warning_with_the_cost(path):
     (warning,) = caught
     assert "(2 in TQ2_0, 2 in Q8_0)" in str(warning.message)
     assert "1.4 MB in place of 0.3 MB" in str(warning.message)
-    assert warning.filename == __file__
+    assert warning.filename == load_exactly.__code__.co_filename
     assert_same_logits(loaded, source)
 
 

@@ -3,9 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from torchqkern._architectures import rope
 from torchqkern._architectures.layer import Attention, Layer, Mlp
+from torchqkern._architectures.transforms import Transform
+
+if TYPE_CHECKING:
+    from torchqkern._gguf.settings import Settings
+
+Options = dict[str, Any]
+
+_MAX_LAYERS = 1024
+# Values at which a key that the family does not read changes nothing.
+_NEUTRAL = {
+    "attention.rope_pattern": [True],
+    "embedding_scale": [0, 1],
+    "expert_count": [0],
+    "expert_gating_func": [0, 1],  # none, and softmax
+    "expert_group_count": [0, 1],
+    "expert_group_used_count": [0, 1],
+    "expert_used_count": [0],
+    "expert_weights_scale": [0, 1],
+    "logit_scale": [0, 1],
+    "nextn_predict_layers": [0],
+    "residual_scale": [0, 1],
+    "rope.dimension_sections": [0],
+    "rope.section_order": ["tyxz"],
+    "swiglu_clamp_exp": [0],
+    "swiglu_clamp_shexp": [0],
+    "tensor_data_layout": ["Meta AI original pth"],
+}
 
 
 class Architecture:
@@ -18,6 +46,14 @@ class Architecture:
     # quantized layer gathers its output, which is right for any code that calls it.
     sharded: ClassVar[Mapping[str, Attention | Mlp]] = {}
 
+    gguf_name: ClassVar[str]
+    # Parts of parameters' names, and what the `gguf` package's map knows them as.
+    renamed: ClassVar[Mapping[str, str]] = {}
+    unused_tensors: ClassVar[tuple[str, ...]] = ()  # how they start; they change no logit
+    # For a file that lacks the key.
+    rope_base: ClassVar[float] = 10_000.0
+    norm_eps: ClassVar[tuple[float] | tuple[()]] = ()
+
     def layer(self, module: Any) -> Layer:
         """Describes a module of `layer_class`."""
         return Layer()
@@ -27,3 +63,86 @@ class Architecture:
         kind = type(module)
         is_own = kind.__module__ == f"transformers.models.{self.folder}.modeling_{self.folder}"
         return kind.__qualname__ if is_own else None
+
+    def takes(self, s: Settings) -> bool:
+        """Chooses among those that share a `gguf_name`."""
+        return True
+
+    def transform(self, tensor: str, config: Any) -> Transform:
+        """For a tensor named as in the file, without its layer and suffix: `attn_q`."""
+        return Transform()
+
+    def options(self, s: Settings) -> Options:
+        """The arguments of the model's config. A key that this leaves unread is reported."""
+        layers = s.size("block_count")
+        if layers > _MAX_LAYERS:
+            raise s.refusal("block_count", f"it must be at most {_MAX_LAYERS:,}")
+        if not s.get("attention.causal", bool, True):
+            raise s.refusal("attention.causal", "attention must be causal, and not bidirectional")
+        heads, head_dim = s.size("attention.head_count"), self.head_dim(s)
+        kv_heads = s.size("attention.head_count_kv", heads)
+        if heads % kv_heads:
+            raise s.file.inconsistent(
+                f"its {heads} heads are no multiple of its {kv_heads} KV heads"
+            )
+        options = {
+            "vocab_size": s.shape("token_embd.weight")[0],
+            "hidden_size": s.size("embedding_length"),
+            "intermediate_size": s.size("feed_forward_length"),
+            "num_hidden_layers": layers,
+            "num_attention_heads": heads,
+            "num_key_value_heads": kv_heads,
+            "head_dim": head_dim,
+            "max_position_embeddings": s.size("context_length"),
+            "rms_norm_eps": s.get("attention.layer_norm_rms_epsilon", float, *self.norm_eps),
+            "rope_parameters": self.rope(s),
+            "tie_word_embeddings": "output.weight" not in s.file.tensors,
+        }
+        for key, values in _NEUTRAL.items():
+            s.accept(key, *values)
+        for key in ("head_dim", "value_length", "key_length_swa", "value_length_swa"):
+            s.accept(f"attention.{key}", head_dim)
+        s.accept("rope.dimension_count_swa", self.rope_width(s))
+        # The embedding gives the vocabulary's size, no norm is a LayerNorm, and nothing is pooled.
+        s.ignore("vocab_size", "attention.layer_norm_epsilon", "pooling_type", "classifier.*")
+        return options
+
+    def head_dim(self, s: Settings) -> int:
+        heads, width = s.size("attention.head_count"), s.shape("blk.0.attn_output.weight")[-1]
+        size = s.size("attention.key_length", max(width // heads, 1))
+        if heads * size != width or size % 2:
+            raise s.file.inconsistent(
+                f"{heads:,} heads of an even size must make the {width:,} columns of "
+                f"blk.0.attn_output.weight, and it gives their size as {size:,}"
+            )
+        return size
+
+    def rope_width(self, s: Settings) -> int:
+        """How many features of each head RoPE turns."""
+        head_dim = self.head_dim(s)
+        if s.size("rope.dimension_count", head_dim) != head_dim:
+            raise s.refusal("rope.dimension_count", f"it must be the size of a head, {head_dim}")
+        return head_dim
+
+    def rope(self, s: Settings) -> Options:
+        base = s.positive("rope.freq_base", self.rope_base)
+        return {"rope_theta": base, **rope.scaling(s, self.rope_width(s))}
+
+
+def has_bias(s: Settings, part: str) -> bool:
+    """In any layer's `attn` or `ffn`. Those that the file lacks are then zero."""
+    return any(f".{part}_" in name and name.endswith(".bias") for name in s.file.tensors)
+
+
+def window(s: Settings, default: int = 0) -> int | None:
+    key = "attention.sliding_window"
+    return s.size(key, default) if s.get(key, int, default) else None
+
+
+def routing(s: Settings, count_option: str, normalizes: bool = True) -> Options:
+    count, used = s.size("expert_count"), s.size("expert_used_count")
+    if used > count:
+        raise s.file.inconsistent(f"it routes each token to {used} of {count} experts")
+    s.accept("expert_weights_norm", normalizes)
+    s.accept("expert_feed_forward_length", 0, s.shape("blk.0.ffn_down_exps.weight")[-1])
+    return {count_option: count, "num_experts_per_tok": used}

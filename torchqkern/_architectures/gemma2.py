@@ -1,9 +1,15 @@
 """Gemma 2: a norm on each side of each block, capped logits, and a window in every other layer."""
 
-from typing import Any, ClassVar
+from __future__ import annotations
 
-from torchqkern._architectures.base import Architecture
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torchqkern._architectures.base import Architecture, Options, window
 from torchqkern._architectures.layer import Attention, Layer, Mlp, Norm
+from torchqkern._architectures.transforms import Shifted, Transform
+
+if TYPE_CHECKING:
+    from torchqkern._gguf.settings import Settings
 
 
 def norm(module: str) -> Norm:
@@ -19,10 +25,47 @@ LAYER = Layer(
 )
 
 
-class Gemma2(Architecture):
+class GemmaLike(Architecture):
+    norm_eps = (1e-6,)
+
+    def transform(self, tensor: str, config: Any) -> Transform:
+        return Shifted(1) if tensor.endswith("_norm") else Transform()
+
+    def attention(
+        self, s: Settings, window: int | None, period: int, layers_of_27b: int
+    ) -> Options:
+        """The last layer of each `period` sees past the window; with 0, none does."""
+        layers, key = s.size("block_count"), "attention.sliding_window_pattern"
+        if s.is_list(key):
+            sliding = s.per_layer(key)
+        else:
+            period = s.get(key, int, period)
+            sliding = [period == 0 or (layer + 1) % period != 0 for layer in range(layers)]
+        # The file does not hold the scale of the logits, which only the 27B models set apart.
+        width = s.size("embedding_length") // s.size("attention.head_count")
+        scalar = width if layers == layers_of_27b else self.head_dim(s)
+        types = ["sliding_attention" if window and x else "full_attention" for x in sliding]
+        return {
+            "query_pre_attn_scalar": scalar,
+            "sliding_window": window or s.size("context_length"),
+            "layer_types": types,
+        }
+
+
+class Gemma2(GemmaLike):
     model_type = folder = "gemma2"
+    gguf_name = "gemma2"
     layer_class = "Gemma2DecoderLayer"
     sharded: ClassVar = {"Gemma2Attention": LAYER.attention, "Gemma2MLP": Mlp()}
 
     def layer(self, module: Any) -> Layer:
         return LAYER
+
+    def options(self, s: Settings) -> Options:
+        options = super().options(s)
+        s.accept("rope.freq_base_swa", options["rope_parameters"]["rope_theta"])
+        return options | {
+            **self.attention(s, window(s, 4096), period=2, layers_of_27b=46),
+            "attn_logit_softcapping": s.get("attn_logit_softcapping", float, 50.0) or None,
+            "final_logit_softcapping": s.get("final_logit_softcapping", float, 30.0) or None,
+        }

@@ -1,13 +1,20 @@
 """Phi-3 and Phi-4: fused projections, and RoPE that may turn a part of each head."""
 
-from typing import Any
+from __future__ import annotations
 
-from torchqkern._architectures.base import Architecture
+from typing import TYPE_CHECKING, Any
+
+from torchqkern._architectures import rope
+from torchqkern._architectures.base import Architecture, Options, window
 from torchqkern._architectures.layer import Attention, Layer, Mlp
+
+if TYPE_CHECKING:
+    from torchqkern._gguf.settings import Settings
 
 
 class Phi3(Architecture):
     model_type = folder = "phi3"
+    gguf_name = "phi3"
     layer_class = "Phi3DecoderLayer"
 
     def layer(self, module: Any) -> Layer:
@@ -16,3 +23,23 @@ class Phi3(Architecture):
             feed_forward=Mlp(projections=("gate_up_proj",), activation="activation_fn"),
             dropouts=("resid_attn_dropout", "resid_mlp_dropout"),
         )
+
+    def options(self, s: Settings) -> Options:
+        original = {"original_max_position_embeddings": rope.original_context(s)}
+        return super().options(s) | original | {"sliding_window": window(s)}
+
+    def rope_width(self, s: Settings) -> int:
+        head_dim = self.head_dim(s)
+        width = s.size("rope.dimension_count", head_dim)
+        if width > head_dim or width % 2:
+            raise s.refusal("rope.dimension_count", f"it must be even, and at most {head_dim}")
+        return width
+
+    def rope(self, s: Settings) -> Options:
+        parameters, width, head_dim = super().rope(s), self.rope_width(s), self.head_dim(s)
+        if parameters["rope_type"] == "yarn":
+            raise s.refusal("rope.scaling.type", "transformers' Phi-3 has no YaRN")
+        if parameters["rope_type"] == "linear":  # which it takes only as a list
+            parameters |= rope.listed(s, *([parameters["factor"]] * (width // 2) for _ in range(2)))
+        exact = int(width / head_dim * head_dim) == width  # transformers rounds this product down
+        return parameters | {"partial_rotary_factor": (width + 0.5 * (not exact)) / head_dim}

@@ -1,19 +1,30 @@
 """Qwen3's mixture of experts."""
 
-from typing import Any, ClassVar
+from __future__ import annotations
 
-from torchqkern._architectures.base import Architecture
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torchqkern._architectures.base import Architecture, Options, has_bias
 from torchqkern._architectures.layer import Layer, Mixture, Mlp, Router
+from torchqkern._architectures.qwen2_moe import experts
 from torchqkern._architectures.qwen3 import ATTENTION
+
+if TYPE_CHECKING:
+    from torchqkern._gguf.settings import Settings
 
 _MIXTURE = Mixture(router=Router(normalize="norm_topk_prob"))
 
 
 class Qwen3Moe(Architecture):
     model_type = folder = "qwen3_moe"
+    gguf_name = "qwen3moe"
     layer_class = "Qwen3MoeDecoderLayer"
     sharded: ClassVar = {"Qwen3MoeAttention": ATTENTION, "Qwen3MoeMLP": Mlp()}
 
     def layer(self, module: Any) -> Layer:
         is_dense = self.class_of(module.mlp) == "Qwen3MoeMLP"
         return Layer(attention=ATTENTION, feed_forward=Mlp() if is_dense else _MIXTURE)
+
+    def options(self, s: Settings) -> Options:
+        bias = {"attention_bias": has_bias(s, "attn")}
+        return super().options(s) | experts(s, normalizes=True) | bias

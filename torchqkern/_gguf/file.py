@@ -4,7 +4,10 @@ import math
 import mmap
 import os
 import re
+import weakref
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from torchqkern._formats import GGML
-from torchqkern._gguf.header import Header, read_header
+from torchqkern._gguf.header import read_header
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 _FLOAT_TYPES = {
@@ -22,8 +25,10 @@ _FLOAT_TYPES = {
     GGMLQuantizationType.F16: torch.float16,
     GGMLQuantizationType.BF16: torch.bfloat16,
 }
+_OF_ONE_SHARD = ("split.no", "general.alignment")
 _REQUIRED: Any = object()
 _WEIGHTS_AT_ONCE = 1 << 22
+_MAX_REASON = 1200
 
 
 @dataclass(frozen=True)
@@ -70,40 +75,95 @@ def shard_names(name: str) -> list[str]:
     return [f"{match[1]}-{n:05}-of-{match[2]}.gguf" for n in range(1, int(match[2]) + 1)]
 
 
-def _read_shard(path: Path, index: int, count: int) -> Header:
-    if count > 1 and not path.exists():
-        raise FileNotFoundError(
-            f"{path} is missing: it is shard {index + 1} of {count}, and all must be in one folder"
-        )
-    header = read_header(path)
-    number, total = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
-    if (number, total) != (index, count):
-        claim = f"shard {number + 1} of {total!r:.20}" if isinstance(number, int) else "a shard"
-        raise ValueError(
-            f"{path} says that it is {claim}, and its name does not; shards are named as in "
-            "model-00001-of-00003.gguf"
-        )
-    return header
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:_MAX_REASON])
+
+
+class _Shard:
+    """Held open, so that a file renamed over it goes unseen. Writing to it is an error."""
+
+    def __init__(self, path: Path, index: int, count: int, files: ExitStack) -> None:
+        if count > 1 and not path.exists():
+            raise FileNotFoundError(
+                f"{path} is missing: it is shard {index + 1} of {count}, and all must be in one "
+                "folder"
+            )
+        if path.exists() and not path.is_file():
+            raise ValueError(f"{path} is not a GGUF file: it is a folder, a pipe or a device")
+        self.path, self.file = path, files.enter_context(path.open("rb"))
+        self.status = os.fstat(self.file.fileno())
+        try:
+            self.header = read_header(path, self.file)
+        finally:  # which may be why the header made no sense
+            self.check_unchanged()
+        metadata = self.header.metadata
+        number, total = metadata.get("split.no", 0), metadata.get("split.count") or 1
+        if (number, total) != (index, count):
+            claim = f"shard {number + 1} of {total!r:.20}" if isinstance(number, int) else "a shard"
+            raise ValueError(
+                f"{path} says that it is {claim}, and its name does not; shards are named as in "
+                "model-00001-of-00003.gguf"
+            )
+
+    def is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(self.path.stat(), self.status)
+        except OSError:
+            return False
+
+    def changed(self) -> ValueError:
+        return ValueError(f"{self.path} changed while it was being read; load it again")
+
+    def check_unchanged(self) -> None:
+        """A copy may put the time of writing back, but not ctime. That moves with a rename too."""
+        then, now = self.status, os.fstat(self.file.fileno())
+        is_written = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+        if is_written or (now.st_ctime_ns != then.st_ctime_ns and self.is_in_place()):
+            raise self.changed()
 
 
 class GgufFile:
-    """Opening one reads and checks the headers alone."""
+    """Opening one reads and checks the headers alone. All that is read is of one version of it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         paths = [Path(name) for name in shard_names(os.fspath(path))]
-        headers = [_read_shard(shard, index, len(paths)) for index, shard in enumerate(paths)]
-        self.path, self.metadata = paths[0], headers[0].metadata
-        self.tensors = {name: info for header in headers for name, info in header.tensors.items()}
-        listed = sum(len(header.tensors) for header in headers)
+        with ExitStack() as files:
+            shards = [_Shard(name, index, len(paths), files) for index, name in enumerate(paths)]
+            self._shards = dict(zip(paths, shards, strict=True))
+            self.path, self.metadata = paths[0], shards[0].header.metadata
+            self.tensors = {name: info for s in shards for name, info in s.header.tensors.items()}
+            self._check_shards(shards)
+            self._close = weakref.finalize(self, files.pop_all().close)
+
+    def __enter__(self) -> "GgufFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    def _check_shards(self, shards: list[_Shard]) -> None:
+        for earlier, shard in pairwise(shards):
+            if not earlier.is_in_place():  # so the later ones may be its successor's
+                raise earlier.changed()
+            for key, value in shard.header.metadata.items():
+                if key not in _OF_ONE_SHARD and self.metadata.get(key) != value:
+                    raise self.inconsistent(
+                        f"{shard.path} has another {key[:80]!r}; it may be a different model's"
+                    )
+        listed = sum(len(shard.header.tensors) for shard in shards)
         expected = self.get("split.tensors.count", int, listed)
         if not len(self.tensors) == listed == expected:
             raise self.inconsistent(
-                f"its shards hold {len(self.tensors)} different tensors, not {expected}; they may "
-                "come from different models"
+                f"its shards list {listed} tensors, {len(self.tensors)} of them different, in "
+                f"place of {expected}; they may come from different models"
             )
 
     def inconsistent(self, reason: str) -> ValueError:
-        return ValueError(f"{self.path} is inconsistent: {reason}")
+        """`reason` may quote the file, and is made safe to print."""
+        return ValueError(f"{self.path} is inconsistent: {_printable(reason)}")
+
+    def unsupported(self, reason: str) -> ValueError:
+        return ValueError(f"{self.path} cannot be loaded: {_printable(reason)}")
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
         """The value of a metadata key. Numbers must be finite, and not negative."""
@@ -111,7 +171,9 @@ class GgufFile:
             if default is _REQUIRED:
                 raise self.inconsistent(f"it lacks the key {key}")
             return default
-        value = self.metadata[key]
+        return self.checked(key, self.metadata[key], kind)
+
+    def checked(self, key: str, value: Any, kind: type) -> Any:
         if kind is float and type(value) is int:
             value = float(value)
         is_out_of_range = isinstance(value, int | float) and not 0 <= value < math.inf
@@ -128,9 +190,10 @@ class GgufFile:
         """
         info = self.tensors[name]
         pages = mmap.mmap(-1, info.nbytes, access=mmap.ACCESS_COPY)
-        with info.path.open("rb") as file:
-            file.seek(info.offset)
-            if file.readinto(pages) != info.nbytes:
-                raise ValueError(f"{info.path} was truncated while it was being read")
+        shard = self._shards[info.path]
+        shard.file.seek(info.offset)
+        if shard.file.readinto(pages) != info.nbytes:
+            raise shard.changed()
+        shard.check_unchanged()
         rows = torch.frombuffer(pages, dtype=torch.uint8)
         return Stored(info.type, rows.view(*info.shape[:-1], info.row_bytes))

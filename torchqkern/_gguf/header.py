@@ -7,7 +7,7 @@ refuses a count that the file is too small for before it allocates anything.
 import math
 import os
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +19,7 @@ MAX_HEADER_BYTES = 1 << 27
 MAX_ITEMS = 1 << 22
 MAX_ENTRIES = 1 << 17
 MAX_DIMENSIONS = 4
+MAX_NAME_BYTES = 63  # of a tensor
 
 _LFS_POINTER = b"version https://git-lfs"
 _SCALAR_CODES = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
@@ -46,6 +47,10 @@ class TensorInfo:
 class Header:
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
+
+
+def _aligned(position: int, alignment: int) -> int:
+    return position + -position % alignment
 
 
 class _Parser:
@@ -87,7 +92,11 @@ class _Parser:
         return list(self.scalars(_SCALAR_CODES[kind], count))
 
     def value(self, key: str) -> Any:
+        if not key:
+            raise self.damaged("a key in its header is empty")
         (kind,) = self.scalars("I")
+        if key == "general.alignment" and kind != GGUFValueType.UINT32:
+            raise self.damaged("general.alignment must be a uint32")
         if kind != GGUFValueType.ARRAY:
             return self.values(key, kind, 1)[0]
         (kind,) = self.scalars("I")
@@ -116,6 +125,8 @@ class _Parser:
 
     def tensor(self, name: str) -> tuple[GGMLQuantizationType, tuple[int, ...], int]:
         label = f"tensor {name[:80]!r}"
+        if len(name.encode()) > MAX_NAME_BYTES:
+            raise self.damaged(f"the name of {label} has over {MAX_NAME_BYTES} bytes")
         shape = self.scalars("Q", self.count(f"dimensions in {label}", MAX_DIMENSIONS, "I"))[::-1]
         (number,), (offset,) = self.scalars("I"), self.scalars("Q")
         if number not in GGML_QUANT_SIZES:
@@ -137,18 +148,31 @@ class _Parser:
             found[name] = read(name)
         return found
 
-    def check_extents(self, tensors: dict[str, TensorInfo]) -> None:
-        """Tensors may not overlap, so that they never take more memory than the file has."""
-        end = 0
-        for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
-            if tensor.offset < end:
-                raise self.damaged(f"tensor {name[:80]!r} overlaps the one before it")
+    def check_extents(self, tensors: dict[str, TensorInfo], start: int, alignment: int) -> None:
+        """Each tensor follows the one before, as ggml demands. A wrong type or shape shows so."""
+        expected = end = start
+        for name, tensor in tensors.items():
+            if tensor.offset != expected:
+                fault = "overlaps" if tensor.offset < end else "does not follow"
+                raise self.damaged(
+                    f"tensor {name!r} {fault} what comes before it: its offset is "
+                    f"{tensor.offset - start:,}, and must be {expected - start:,}"
+                )
             end = tensor.offset + tensor.nbytes
+            expected = _aligned(end, alignment)
         if end > self.size:
             raise ValueError(
                 f"{self.path} is truncated: its tensors end at byte {end:,}, and it has "
                 f"{self.size:,}; download it again"
             )
+        # Nothing follows the last, and other data may. But not just what another type would take.
+        for kind, (block, _) in GGML_QUANT_SIZES.items() if expected < self.size else ():
+            end = tensor.offset + replace(tensor, type=kind).nbytes
+            if tensor.shape[-1] % block == 0 and self.size in (end, _aligned(end, alignment)):
+                raise self.damaged(
+                    f"tensor {name!r} is listed as {tensor.type.name}, and has the size of "
+                    f"{kind.name}"
+                )
 
     def header(self) -> Header:
         self.check_start()
@@ -156,18 +180,18 @@ class _Parser:
         metadata = self.entries(self.count("metadata keys", MAX_ENTRIES), self.value)
         listed = self.entries(tensor_count, self.tensor)
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
-        if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
-            raise self.damaged(f"general.alignment must be a power of two, got {alignment!r:.40}")
-        start = self.position + -self.position % alignment
+        if alignment.bit_count() != 1:
+            raise self.damaged(f"general.alignment must be a power of two, got {alignment}")
+        start = _aligned(self.position, alignment)
         tensors = {
             name: TensorInfo(kind, shape, self.path, start + offset)
             for name, (kind, shape, offset) in listed.items()
         }
-        self.check_extents(tensors)
+        if tensors:
+            self.check_extents(tensors, start, alignment)
         return Header(metadata, tensors)
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, file: BinaryIO) -> Header:
     """Raises ValueError, naming the file and the cause, unless all that it lists is there."""
-    with path.open("rb") as file:
-        return _Parser(path, file).header()
+    return _Parser(path, file).header()

@@ -20,19 +20,20 @@ if TYPE_CHECKING:
     Group = dist.ProcessGroup | None
 
 
-def place_in(group: Group) -> tuple[int, int]:
-    """(rank, world_size) of this process."""
+def checked_group(group: Group, name: str = "group") -> dist.ProcessGroup:
+    """None becomes today's default group, so that no later one, of other ranks, is taken for it."""
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
             "sharding needs a process group: start the program with torchrun, and call "
             "torch.distributed.init_process_group() first"
         )
-    if group is not None and not isinstance(group, dist.ProcessGroup):
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
         raise TypeError(
-            "group must be None or a ProcessGroup that this process is in, such as a DeviceMesh's "
+            f"{name} must be a ProcessGroup that this process is in, such as a DeviceMesh's "
             f"get_group(); got {type(group).__name__}"
         )
-    return dist.get_rank(group), dist.get_world_size(group)
+    return group
 
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:

@@ -17,7 +17,7 @@ from torchqkern._architectures.layer import Attention
 from torchqkern._formats import lookup
 from torchqkern._weights.tensor import QuantTensor
 from torchqkern.distributed._agreement import SameTokens, check_same_model
-from torchqkern.distributed._collectives import all_reduce, place_in
+from torchqkern.distributed._collectives import all_reduce, checked_group
 from torchqkern.distributed._layers import ColumnParallelLinear, ParallelExperts, RowParallelLinear
 from torchqkern.distributed._module import ShardedModule
 from torchqkern.distributed._split import even_sizes
@@ -49,10 +49,21 @@ def _sum_gradients(group: Group, norm: nn.Module, *_: object) -> None:
         parameter.requires_grad_(trains)
 
 
+def _check_tokens(model: Any, group: Group) -> None:
+    """From now on, in a transformers model that takes any."""
+    try:
+        embedding = model.get_input_embeddings()
+    except NotImplementedError:
+        return
+    for module in embedding.modules() if isinstance(embedding, nn.Module) else ():
+        hooks = module._forward_pre_hooks.values()
+        if isinstance(module, nn.Embedding) and not any(isinstance(h, SameTokens) for h in hooks):
+            module.register_forward_pre_hook(SameTokens(group))
+
+
 class _Sharder:
-    def __init__(self, model: nn.Module, group: Group) -> None:
-        self.group = group
-        self.rank, self.count = place_in(group)
+    def __init__(self, model: nn.Module, group: dist.ProcessGroup) -> None:
+        self.group, self.rank, self.count = group, group.rank(), group.size()
         self.holders = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
 
     def obstacle(self, layer: Any) -> str | None:
@@ -139,22 +150,18 @@ def shard_(model: nn.Module, group: Group = None) -> dict[str, str]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    group = checked_group(group)
     sharder = _Sharder(model, group)
     check_same_model(model, group)
     if not formats_of(model):
         raise ValueError("model has no quantized weight; call torchqkern.quantize_ on it first")
     for name, module in model.named_modules():
-        if isinstance(module, ShardedModule):
-            held_by, asked = (g or dist.group.WORLD for g in (module.group, group))
-            if held_by is not asked:
-                raise ValueError(f"{name or 'model'} is already sharded over another group")
+        if isinstance(module, ShardedModule) and module.group is not group:
+            raise ValueError(f"{name or 'model'} is already sharded over another group")
     for module in model.modules():  # a block comes before its layers
         sharder.visit(module)
     for module in filter(is_transformers, model.modules()):
         make_saveable(module)
-        embedding = getattr(module, "embed_tokens", None)
-        hooks = [] if embedding is None else embedding._forward_pre_hooks.values()
-        if embedding is not None and not any(isinstance(hook, SameTokens) for hook in hooks):
-            embedding.register_forward_pre_hook(SameTokens(group))
+        _check_tokens(module, group)
     outcomes = {name: sharder.outcome(module) for name, module in model.named_modules()}
     return {name: outcome for name, outcome in outcomes.items() if outcome}

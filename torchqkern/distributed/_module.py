@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 from torch import Tensor, nn
 
 from torchqkern._weights.tensor import QuantTensor, quantize
-from torchqkern.distributed._collectives import place_in
+from torchqkern.distributed._collectives import checked_group
 from torchqkern.distributed._split import checked_sizes, narrow, span
 from torchqkern.nn._module import QuantModule
 
@@ -24,8 +24,8 @@ class ShardedModule(QuantModule):
 
     def __init__(self, whole: QuantModule, group: Group, sizes: Sequence[int] | None) -> None:
         super().__init__()
-        self.group = group
-        self.rank, count = place_in(group)
+        self.group = checked_group(group)
+        self.rank, count = self.group.rank(), self.group.size()
         if sizes is not None and (not isinstance(sizes, Sequence) or len(sizes) != count):
             raise ValueError(f"sizes must list a size for each of {count} ranks, got {sizes!r}")
         last = self._quantized[-1]

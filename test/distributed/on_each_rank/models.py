@@ -221,6 +221,17 @@ def test_ranks_that_sample_apart_are_stopped():
         sharded.generate(IDS, **options)
 
 
+def test_different_tokens_are_stopped_whatever_the_embedding_is_called():
+    _, sharded, _ = pair(tiny_model("gpt_neox"))
+    with pytest.raises(RuntimeError, match="must be given the same tokens"):
+        sharded(IDS + RANK)
+
+
+def test_the_default_group_is_the_one_of_the_time_of_sharding():
+    _, sharded, _ = pair(small_model())
+    assert sharded.lm_head.group is dist.group.WORLD
+
+
 def test_a_model_with_nothing_quantized_is_refused():
     with pytest.raises(ValueError, match="no quantized weight"):
         shard_(small_model())

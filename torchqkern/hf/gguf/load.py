@@ -6,11 +6,12 @@ import importlib.util
 import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
 from torchqkern._weights.tensor import check_dtype
+from torchqkern.distributed._collectives import checked_group
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -67,7 +68,7 @@ def load_gguf(
     filename: str | None = None,
     revision: str | None = None,
     attn_implementation: str = "torchqkern",
-    shard_over: ProcessGroup | None = None,
+    shard_over: ProcessGroup | Literal[False] = False,
 ) -> PreTrainedModel:
     """A transformers model, on the CPU, whose weights stay as the file has quantized them.
 
@@ -76,21 +77,27 @@ def load_gguf(
     With `shard_over`, a process group, each layer is sharded as soon as it is read.
     """
     check_dtype(dtype, "dtype")
+    if shard_over is None:
+        raise ValueError(
+            "shard_over is None, which torch.distributed.group.WORLD is until init_process_group() "
+            "has been called: call that first, or give False to load the whole model"
+        )
+    group = None if shard_over is False else checked_group(shard_over, "shard_over")
     if dtype == torch.float16:
         warnings.warn(
             "many models overflow float16, Gemma among them; bfloat16 is as fast", stacklevel=2
         )
-    file = _open(path, filename, revision)
-    from torchqkern.hf.gguf.model import load_model
+    with _open(path, filename, revision) as file:
+        from torchqkern.hf.gguf.model import load_model
 
-    return load_model(file, dtype, attn_implementation, shard_over)
+        return load_model(file, dtype, attn_implementation, group)
 
 
 def load_gguf_tokenizer(
     path: Location, *, filename: str | None = None, revision: str | None = None
 ) -> PreTrainedTokenizerFast:
     """The tokenizer and chat template of a GGUF file; the arguments are `load_gguf`'s."""
-    file = _open(path, filename, revision)
-    from torchqkern.hf.gguf.tokenizer import load_tokenizer
+    with _open(path, filename, revision) as file:
+        from torchqkern.hf.gguf.tokenizer import load_tokenizer
 
-    return load_tokenizer(file)
+        return load_tokenizer(file)

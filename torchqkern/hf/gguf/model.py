@@ -1,5 +1,6 @@
 """Builds a transformers model on the meta device, and fills it from a GGUF file."""
 
+import math
 import warnings
 from collections import Counter
 from typing import Any
@@ -10,6 +11,8 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from torchqkern._gguf import GgufFile
 from torchqkern._gguf.file import has_kernel, is_float
+from torchqkern._gguf.header import TensorInfo
+from torchqkern._gguf.settings import Settings
 from torchqkern._weights.tensor import QuantTensor
 from torchqkern.distributed import shard_
 from torchqkern.hf.gguf.config import make_config
@@ -30,41 +33,37 @@ def _compute_buffers(model: PreTrainedModel) -> None:
             model._init_weights(module)
 
 
+def _stays_quantized(source: Source) -> bool:
+    return has_kernel(source.type) and source.transform.moves_rows
+
+
 class _Loader:
-    def __init__(self, file: GgufFile, model: PreTrainedModel, dtype: torch.dtype) -> None:
-        self.file, self.dtype = file, dtype
-        self.sources = find_sources(file, model)
-        self.norm_offset = 1 if model.config.model_type.startswith("gemma") else 0
-        self.expanded: Counter[str] = Counter()
-        self.stored_bytes = self.expanded_bytes = 0
+    def __init__(self, settings: Settings, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        self.file, self.dtype = settings.file, dtype
+        self.sources = find_sources(settings, model)
+        self.expanded: dict[str, TensorInfo] = {}
 
     def quantized(self, sources: list[Source]) -> QuantTensor:
-        parts = [source.read(self.file).rows for source in sources]
+        parts = [source.arranged(self.file.read(source.name).rows) for source in sources]
         rows = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)
         return QuantTensor.from_ggml(torch.atleast_2d(rows), sources[0].type.name, self.dtype)
 
-    def floats(self, source: Source, dtype: torch.dtype) -> Tensor:
-        stored = source.read(self.file)
-        values = stored.floats(dtype)
+    def floats(self, source: Source) -> Tensor:
         if not is_float(source.type):
-            self.expanded[source.type.name] += 1
-            self.stored_bytes += stored.rows.nbytes
-            self.expanded_bytes += values.nbytes
-        return values
+            self.expanded[source.name] = self.file.tensors[source.name]
+        dtype = self.dtype if source.transform.moves_rows else torch.float32
+        return source.arranged(self.file.read(source.name).floats(dtype)).to(self.dtype)
 
     def plain(self, name: str, shape: torch.Size) -> Tensor:
-        sources = self.sources[name]
-        if not sources:
+        parts = [self.floats(source) for source in self.sources[name]]
+        if not parts:
             return torch.zeros(shape, dtype=self.dtype)
-        if self.norm_offset and name.endswith("norm.weight"):  # the file's have 1 added
-            return (self.floats(sources[0], torch.float32) - self.norm_offset).to(self.dtype)
-        parts = [self.floats(source, self.dtype) for source in sources]
         return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)).view(shape)
 
     def load_experts(self, prefix: str, module: nn.Module) -> bool:
         """One kernel runs all their weights, so these stay quantized only if each of them can."""
         first, down = (self.sources[f"{prefix}.{key}_proj"] for key in ("gate_up", "down"))
-        if not all(has_kernel(source.type) for source in first + down):
+        if not all(map(_stays_quantized, first + down)):
             return False
         weights = tuple(self.quantized([source]) for source in first)
         gate_up = weights if len(weights) == 2 else weights[0]
@@ -80,18 +79,20 @@ class _Loader:
                 continue
             types = {source.type for source in self.sources[name]}
             is_matrix = isinstance(module, nn.Linear | nn.Embedding) and key == "weight"
-            if is_matrix and len(types) == 1 and has_kernel(*types):
+            if is_matrix and len(types) == 1 and all(map(_stays_quantized, self.sources[name])):
                 hold(module, nn.Parameter(self.quantized(self.sources[name]), False))
             else:
                 setattr(module, key, nn.Parameter(self.plain(name, empty.shape)))
 
     def warn_of_expansion(self) -> None:
-        if self.expanded:
-            formats = ", ".join(f"{count} in {name}" for name, count in self.expanded.items())
+        if tensors := self.expanded.values():
+            counts = Counter(info.type.name for info in tensors)
+            formats = ", ".join(f"{count} in {name}" for name, count in counts.items())
+            stored = sum(info.nbytes for info in tensors)
+            held = sum(math.prod(info.shape) for info in tensors) * self.dtype.itemsize
             warnings.warn(
                 f"{self.file.path} has tensors that no kernel here takes ({formats}); they are "
-                f"dequantized, and hold {self.expanded_bytes / 1e6:,.1f} MB in place of "
-                f"{self.stored_bytes / 1e6:,.1f} MB",
+                f"dequantized, and hold {held / 1e6:,.1f} MB in place of {stored / 1e6:,.1f} MB",
                 stacklevel=4,
             )
 
@@ -99,7 +100,10 @@ class _Loader:
 def load_model(
     file: GgufFile, dtype: torch.dtype, attn_implementation: str, group: Any
 ) -> PreTrainedModel:
-    config = make_config(file)
+    settings = Settings(file)
+    config = make_config(settings)
+    if unknown := settings.account():
+        warnings.warn(unknown, stacklevel=3)
     config.name_or_path = str(file.path)
     try:
         with torch.device("meta"):
@@ -108,7 +112,7 @@ def load_model(
             )
     except RuntimeError as error:  # sizes whose product overflows
         raise file.inconsistent(f"its sizes make no model: {error}".splitlines()[0]) from error
-    loader = _Loader(file, model, dtype)
+    loader = _Loader(settings, model, dtype)
     with torch.device("cpu"), torch.inference_mode(False):
         _compute_buffers(model)
         layer_ending_at = {list(layer.modules())[-1]: layer for layer in model.model.layers}

@@ -3,46 +3,51 @@
 import re
 from dataclasses import dataclass
 
+import gguf
 from gguf import GGMLQuantizationType
-from transformers import PreTrainedModel
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from torchqkern._gguf import GgufFile, Stored
+from torchqkern._architectures import ARCHITECTURES
+from torchqkern._architectures.transforms import Transform
 from torchqkern._gguf.file import can_decode
-from torchqkern.hf.gguf.rope import FACTOR_TENSORS
+from torchqkern._gguf.settings import Settings
 
-_OUTSIDE_LAYERS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm"}
-_OUTSIDE_LAYERS["lm_head"] = "output"
-_IN_LAYERS = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.qkv_proj": "attn_qkv",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.gate_up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.router": "ffn_gate_inp",
-    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
-    "mlp.experts.down_proj": "ffn_down_exps",
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
-    "mlp.shared_expert.up_proj": "ffn_up_shexp",
-    "mlp.shared_expert.down_proj": "ffn_down_shexp",
-}
-_IN_GEMMA_LAYERS = _IN_LAYERS | {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
 _QKV = ("attn_q", "attn_k", "attn_v")
-# llama.cpp rotates neighbouring rows of a head in these, and transformers its two halves.
-_INTERLEAVED = ("llama", "granitemoe")
+_PARAMETER = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*?)(?:\.(weight|bias))?")
+
+
+@dataclass(frozen=True)
+class Name:
+    """A tensor's, in a GGUF file: `blk.3.attn_q.weight`."""
+
+    layer: str | None
+    tensor: str
+    suffix: str
+
+    def __str__(self) -> str:
+        return (f"blk.{self.layer}." if self.layer else "") + f"{self.tensor}.{self.suffix}"
+
+    def beside(self, tensor: str) -> "Name":
+        return Name(self.layer, tensor, self.suffix)
+
+
+class Names:
+    """What llama.cpp's converter calls the parameters of one kind of model."""
+
+    def __init__(self, model_type: str) -> None:
+        self._architecture = architecture = ARCHITECTURES[model_type]
+        numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+        self._map = gguf.get_tensor_name_map(numbers[architecture.gguf_name], 1)
+
+    def of(self, parameter: str) -> list[Name]:
+        """The tensors that make it, in equal shares of its rows."""
+        layer, path, suffix = _PARAMETER.fullmatch(parameter).groups()  # type: ignore[union-attr]
+        path = ".".join(self._architecture.renamed.get(part, part) for part in path.split("."))
+        path = f"model.layers.0.{path}" if layer else path
+        halves = ("gate", "up") if path.endswith("experts.gate_up_proj") else ("gate_up",)
+        found = [self._map[path.replace("gate_up", half)] for half in halves]
+        return [Name(layer, name.removeprefix("blk.0."), suffix or "weight") for name in found]
 
 
 @dataclass(frozen=True)
@@ -52,75 +57,72 @@ class Source:
     name: str
     type: GGMLQuantizationType
     rows: slice
-    interleaved_heads: int = 0
+    transform: Transform
 
-    def read(self, file: GgufFile) -> Stored:
-        rows = file.read(self.name).rows
-        if self.name.endswith(".bias"):  # each value belongs to a row of the weight
-            rows = rows.view(file.tensors[self.name].shape[0], -1)
-        rows = rows[self.rows]
-        if self.interleaved_heads:  # whole rows move, so nothing is quantized again
-            rows = rows.unflatten(0, (self.interleaved_heads, -1, 2)).transpose(1, 2).flatten(0, 2)
-        return Stored(self.type, rows)
+    def arranged(self, stored: Tensor) -> Tensor:
+        """As the model has it, given the whole tensor's values or its quantized rows."""
+        part = stored[self.rows]
+        return self.transform.from_gguf(part if len(part) == len(stored) else part.clone())
 
 
 class _Finder:
-    def __init__(self, file: GgufFile, model: PreTrainedModel) -> None:
-        self.file, config = file, model.config
-        self.architecture = file.get("general.architecture", str)
-        self.names = _IN_GEMMA_LAYERS if self.architecture.startswith("gemma") else _IN_LAYERS
-        kv_heads = config.num_key_value_heads
-        self.heads = dict(zip(_QKV, [config.num_attention_heads, kv_heads, kv_heads], strict=True))
-        self.qkv_rows = [heads * config.head_dim for heads in self.heads.values()]
+    def __init__(self, s: Settings, config: PreTrainedConfig) -> None:
+        self.settings, self.file, self.config = s, s.file, config
+        self.architecture, self.names = ARCHITECTURES[config.model_type], Names(config.model_type)
+
+    def has(self, name: Name) -> bool:
+        return str(name) in self.file.tensors
+
+    def qkv_rows(self) -> list[int]:
+        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
+        return [count * self.config.head_dim for count in (heads, kv_heads, kv_heads)]
 
     def source(
-        self, name: str, shape: tuple[int, ...], rows: slice = slice(None), heads: int = 0
+        self, name: Name, shape: tuple[int, ...], rows: slice = slice(None), part: str | None = None
     ) -> Source:
-        info = self.file.tensors.get(name)
-        if info is None:
-            raise self.file.inconsistent(f"it lacks the tensor {name}")
-        if shape not in (info.shape, (1, *info.shape)):  # a matrix of one row may lose that axis
+        """`part` is the tensor that `rows` would be, if it were stored alone."""
+        stored = self.settings.shape(str(name))
+        if shape not in (stored, (1, *stored)):  # a matrix of one row may lose that axis
             raise self.file.inconsistent(
-                f"{name} has shape {info.shape}, and its metadata calls for {shape}"
+                f"{name} has shape {stored}, and its metadata calls for {shape}"
             )
-        return Source(name, info.type, rows, heads)
+        transform = self.architecture.transform(part or name.tensor, self.config)
+        return Source(str(name), self.file.tensors[str(name)].type, rows, transform)
 
     def find(self, parameter: str, shape: tuple[int, ...]) -> list[Source]:
-        """The parts that make the parameter, joined along its rows; none for an absent bias."""
-        module = parameter.removesuffix(".weight").removesuffix(".bias")
-        suffix = "bias" if parameter.endswith(".bias") else "weight"
-        if module in _OUTSIDE_LAYERS:
-            return [self.source(f"{_OUTSIDE_LAYERS[module]}.{suffix}", shape)]
-        layer, module = module.removeprefix("model.layers.").split(".", 1)
-        part = self.names[re.sub(r"^block_sparse_moe", "mlp", module)]
-        name = f"blk.{layer}.{{}}.{suffix}".format
-        interleaved = self.architecture in _INTERLEAVED and part in _QKV[:2]
-        heads = self.heads[part] if interleaved else 0
+        """The parts that make the parameter, joined along its rows; none for an absent bias.
 
-        if name(part) not in self.file.tensors:
-            if part in _QKV and name("attn_qkv") in self.file.tensors:
-                first = sum(self.qkv_rows[: _QKV.index(part)])
-                whole, rows = (sum(self.qkv_rows), *shape[1:]), slice(first, first + shape[0])
-                return [self.source(name("attn_qkv"), whole, rows, heads)]
-            if part == "attn_qkv" and name("attn_q") in self.file.tensors:
-                pieces = zip(_QKV, self.qkv_rows, strict=True)
-                return [self.source(name(piece), (rows, shape[1])) for piece, rows in pieces]
-            if part == "ffn_gate_up_exps":
-                half = (shape[0], shape[1] // 2, shape[2])
-                return [self.source(name(f"ffn_{piece}_exps"), half) for piece in ("gate", "up")]
-            if suffix == "bias":
+        A file may fuse projections that the model keeps apart, and the other way round.
+        """
+        name, *others = names = self.names.of(parameter)
+        if others:
+            if self.has(fused := name.beside("ffn_gate_up_exps")):
+                return [self.source(fused, shape)]
+            return [self.source(half, (shape[0], shape[1] // 2, shape[2])) for half in names]
+        if not self.has(name):
+            if name.tensor in _QKV and self.has(fused := name.beside("attn_qkv")):
+                first = sum(self.qkv_rows()[: _QKV.index(name.tensor)])
+                whole, rows = (sum(self.qkv_rows()), *shape[1:]), slice(first, first + shape[0])
+                return [self.source(fused, whole, rows, name.tensor)]
+            if name.tensor == "attn_qkv" and self.has(name.beside("attn_q")):
+                pieces = zip(_QKV, self.qkv_rows(), strict=True)
+                return [self.source(name.beside(part), (n, *shape[1:])) for part, n in pieces]
+            if name.suffix == "bias":
                 return []
-        return [self.source(name(part), shape, heads=heads)]
+        return [self.source(name, shape)]
 
 
-def find_sources(file: GgufFile, model: PreTrainedModel) -> dict[str, list[Source]]:
+def find_sources(s: Settings, model: PreTrainedModel) -> dict[str, list[Source]]:
     """For each parameter of a model on the meta device. Raises unless file and model agree."""
-    finder = _Finder(file, model)
+    file, finder = s.file, _Finder(s, model.config)
     sources = {name: finder.find(name, tuple(p.shape)) for name, p in model.named_parameters()}
     used = {source.name: source.type for parts in sources.values() for source in parts}
-    if extra := [name for name in file.tensors if name not in used and name not in FACTOR_TENSORS]:
-        raise file.inconsistent(
-            f"a {finder.architecture} model has no place for its tensor {extra[0]!r:.80}"
+    known, unused = used.keys() | s.used_tensors, finder.architecture.unused_tensors
+    if extra := [
+        name for name in file.tensors if name not in known and not name.startswith(unused)
+    ]:
+        raise file.unsupported(
+            f"a {model.config.model_type} model has no place for its tensor {extra[0]!r}"
             + (f" and {len(extra) - 1} more" if len(extra) > 1 else "")
         )
     for kind, name in {kind: name for name, kind in used.items()}.items():

@@ -1,0 +1,85 @@
+"""A GGUF file's rotary embedding, as transformers' `rope_parameters`."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchqkern._gguf.settings import Settings
+
+# Each holds one divisor for every frequency. Llama 3 has the first, and Phi-3 the other two.
+_FIXED, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+_SCALINGS = ("none", "linear", "yarn", "longrope")
+
+
+def original_context(s: Settings) -> int:
+    key = "rope.scaling.original_context_length"
+    return s.size(key) if s.get(key, int, 0) else s.size("context_length")
+
+
+def _magnitude(s: Settings) -> float:
+    """llama.cpp multiplies every cosine and sine by this, under any scaling."""
+    return s.positive("rope.scaling.attn_factor", 1.0)
+
+
+def _divisors(s: Settings, name: str, width: int, factor: float) -> list[float]:
+    divisors = s.floats(name, width // 2)
+    if not all(0 < divisor < math.inf for divisor in divisors):
+        raise s.file.inconsistent(f"{name} must hold positive numbers")
+    return [divisor * factor for divisor in divisors]
+
+
+def listed(s: Settings, short: list[float], long: list[float]) -> dict[str, Any]:
+    """LongRoPE is transformers' one way to take a list of divisors, or a magnitude."""
+    return {
+        "rope_type": "longrope",
+        "short_factor": short,
+        "long_factor": long,
+        "factor": max(s.size("context_length") / original_context(s), 1.0),
+        "original_max_position_embeddings": original_context(s),
+        "attention_factor": _magnitude(s),
+    }
+
+
+def linear(s: Settings, width: int, factor: float = 1.0) -> dict[str, Any]:
+    if _magnitude(s) != 1:
+        return listed(s, [factor] * (width // 2), [factor] * (width // 2))
+    return {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
+
+
+def _yarn(s: Settings, factor: float) -> dict[str, Any]:
+    s.also_spelled("rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor")  # Ollama's
+    s.also_spelled("rope.scaling.yarn_beta_fast", "rope.scaling.beta_fast")
+    s.also_spelled("rope.scaling.yarn_beta_slow", "rope.scaling.beta_slow")
+    for key, usual in [("yarn_log_multiplier", 0.0), ("yarn_ext_factor", 1.0)]:
+        if s.get(f"rope.scaling.{key}", float, usual) != usual:
+            raise s.refusal(f"rope.scaling.{key}", f"it must be {usual}")
+    magnitude = s.positive("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return {
+        "rope_type": "yarn",
+        "factor": factor,
+        "original_max_position_embeddings": original_context(s),
+        "attention_factor": magnitude * _magnitude(s),
+        "beta_fast": s.positive("rope.scaling.yarn_beta_fast", 32.0),
+        "beta_slow": s.positive("rope.scaling.yarn_beta_slow", 1.0),
+        "truncate": s.get("rope.scaling.yarn_truncate", bool, True),
+    }
+
+
+def scaling(s: Settings, width: int, default_factor: float = 1.0) -> dict[str, Any]:
+    """All but the base, for `width` features of each head."""
+    kind = s.get("rope.scaling.type", str, "linear")
+    if kind not in _SCALINGS:
+        raise s.refusal("rope.scaling.type", f"it must be one of {', '.join(_SCALINGS)}")
+    factor = s.get("rope.scaling.factor", float, s.get("rope.scale_linear", float, default_factor))
+    factor = factor if factor and kind != "none" else 1.0
+    s.ignore("rope.scaling.finetuned", "rope.scaling.original_context_length")
+    if kind == "yarn":
+        return _yarn(s, factor)
+    s.ignore("rope.scaling.yarn_*")
+    if _FIXED in s.file.tensors:
+        return listed(s, *(_divisors(s, _FIXED, width, factor) for _ in range(2)))
+    if kind == "longrope" or _SHORT in s.file.tensors:
+        return listed(s, *(_divisors(s, name, width, factor) for name in (_SHORT, _LONG)))
+    return linear(s, width, factor)
