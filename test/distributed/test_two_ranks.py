@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from hub import skip_if_unreachable
 from huggingface_hub import snapshot_download
 from support import torchrun
 
@@ -21,10 +22,8 @@ def test_layers_and_small_models():
 
 @pytest.mark.download
 def test_granite():
-    try:
+    with skip_if_unreachable():
         snapshot_download(
             "ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=["*.json", "*.safetensors"]
         )
-    except OSError as error:
-        pytest.skip(f"the model could not be downloaded: {error}")
     run_on_two_ranks("granite.py")

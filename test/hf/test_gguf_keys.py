@@ -80,6 +80,13 @@ def test_absent_keys_take_the_models_own_defaults(model_type, load):
     assert_same_logits(load(source, dict.fromkeys(absent)), source)
 
 
+def test_suppressed_tokens_are_never_generated(load):
+    source = small_model()
+    usual = load(source, {}).generate(IDS, max_new_tokens=1)[0, -1].item()
+    loaded = load(source, {"tokenizer.ggml.suppress_tokens": [usual, 9999]})
+    assert loaded.generate(IDS, max_new_tokens=1)[0, -1] != usual
+
+
 @pytest.mark.parametrize("factor", [1.0, 4.0])
 @pytest.mark.parametrize("model_type", ["llama", "phi3", "gemma3_text"])
 def test_ropes_magnitude_counts_under_any_scaling(model_type, factor, load):

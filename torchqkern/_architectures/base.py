@@ -16,7 +16,7 @@ Options = dict[str, Any]
 
 _MAX_LAYERS = 1024
 # Values at which a key that the family does not read changes nothing.
-_NEUTRAL = {
+_NEUTRAL: dict[str, list[Any]] = {
     "attention.rope_pattern": [True],
     "embedding_scale": [0, 1],
     "expert_count": [0],
@@ -52,7 +52,7 @@ class Architecture:
     unused_tensors: ClassVar[tuple[str, ...]] = ()  # how they start; they change no logit
     # For a file that lacks the key.
     rope_base: ClassVar[float] = 10_000.0
-    norm_eps: ClassVar[tuple[float] | tuple[()]] = ()
+    norm_eps: ClassVar[float | None] = None  # the key is required
 
     def layer(self, module: Any) -> Layer:
         """Describes a module of `layer_class`."""
@@ -85,6 +85,7 @@ class Architecture:
             raise s.file.inconsistent(
                 f"its {heads} heads are no multiple of its {kv_heads} KV heads"
             )
+        default_eps = [] if self.norm_eps is None else [self.norm_eps]
         options = {
             "vocab_size": s.shape("token_embd.weight")[0],
             "hidden_size": s.size("embedding_length"),
@@ -94,7 +95,7 @@ class Architecture:
             "num_key_value_heads": kv_heads,
             "head_dim": head_dim,
             "max_position_embeddings": s.size("context_length"),
-            "rms_norm_eps": s.get("attention.layer_norm_rms_epsilon", float, *self.norm_eps),
+            "rms_norm_eps": s.get("attention.layer_norm_rms_epsilon", float, *default_eps),
             "rope_parameters": self.rope(s),
             "tie_word_embeddings": "output.weight" not in s.file.tensors,
         }

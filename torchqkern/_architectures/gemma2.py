@@ -26,7 +26,7 @@ LAYER = Layer(
 
 
 class GemmaLike(Architecture):
-    norm_eps = (1e-6,)
+    norm_eps = 1e-6
 
     def transform(self, tensor: str, config: Any) -> Transform:
         return Shifted(1) if tensor.endswith("_norm") else Transform()

@@ -18,8 +18,18 @@ _DESCRIPTIVE = ("general.", "tokenizer.", "split.", "quantize.", "training.", "m
 # llama.cpp applies these to any architecture: weights stored rotated, and a LoRA's settings.
 _FOREIGN = ("prism.", "adapter.")
 # A key that starts so says how to compute the model, whether or not llama.cpp knows it.
-_ARITHMETIC = ("attention.", "rope.", "expert_", "swiglu_", "nextn_", "classifier_free_guidance")
-_ARITHMETIC += ("logit_scale", "embedding_scale", "residual_scale", "tensor_data_layout")
+_ARITHMETIC = (
+    "attention.",
+    "rope.",
+    "expert_",
+    "swiglu_",
+    "nextn_",
+    "classifier_free_guidance",
+    "logit_scale",
+    "embedding_scale",
+    "residual_scale",
+    "tensor_data_layout",
+)
 
 
 def _named(keys: list[str]) -> str:

@@ -33,6 +33,12 @@ def _compute_buffers(model: PreTrainedModel) -> None:
             model._init_weights(module)
 
 
+def _suppressed_tokens(file: GgufFile, vocabulary: int) -> list[int] | None:
+    """llama.cpp never samples these, and passes over an id that is no token's."""
+    listed = file.get("tokenizer.ggml.suppress_tokens", list, [])
+    return [token for token in listed if type(token) is int and 0 <= token < vocabulary] or None
+
+
 def _stays_quantized(source: Source) -> bool:
     return has_kernel(source.type) and source.transform.moves_rows
 
@@ -131,5 +137,6 @@ def load_model(
         mark_quantized_(model)
     if group is not None:
         shard_(model, group)
+    model.generation_config.suppress_tokens = _suppressed_tokens(file, config.vocab_size)
     loader.warn_of_expansion()
     return model.eval()
