@@ -21,7 +21,7 @@ def _flags(isa: str, vector_bytes: int, features: list[str]) -> list[str]:
     ]
 
 
-def _is_gcc(compiler: list[str]) -> bool:
+def is_gcc(compiler: list[str]) -> bool:
     command = [*compiler, "-dM", "-E", "-x", "c++", os.devnull]
     try:
         return "__clang__" not in subprocess.check_output(command, text=True)
@@ -35,6 +35,6 @@ def compiler_flags(compiler: list[str], machine: str = platform.machine()) -> di
         isas |= {"avx2": (32, _AVX2), "avx512": (64, _AVX512)}
     if machine in ("aarch64", "arm64"):
         # GCC would move loads up before it allocates registers, and then spill a tile's sums.
-        in_order = ["-fno-schedule-insns"] * _is_gcc(compiler)
+        in_order = ["-fno-schedule-insns"] * is_gcc(compiler)
         isas |= {"neon": (16, [_NEON, *in_order]), "i8mm": (16, [f"{_NEON}+i8mm", *in_order])}
     return {isa: _flags(isa, *description) for isa, description in isas.items()}

@@ -26,6 +26,9 @@ CXX = shlex.split(os.environ.get("CXX", "c++"))
 CXX_FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", f"-I{CSRC}"]
 TORCH_2_10 = "0x020a000000000000"
 FPX_WIDTHS = range(3, 8)
+# An op runs on a thread with 128 KiB of stack, which is musl's default, and its workers on 64 KiB.
+# At most two drivers with large frames lie under one kernel, and only one of them on a worker.
+DRIVER_FRAME_BYTES, KERNEL_FRAME_BYTES = 24 << 10, 48 << 10
 
 
 @dataclass(frozen=True)
@@ -69,16 +72,25 @@ def torch_link_flags() -> list[str]:
     return [f"-L{_torch_dir() / 'lib'}", "-ltorch_cpu"]
 
 
+def _frame_limit(size: int) -> list[str]:
+    """Frames depend on the compiler, so only the project's own builds stop at a larger one."""
+    warning = f"-Wframe-larger-than={size}"
+    if os.environ.get("TORCHQKERN_STRICT", "0") == "0":
+        return [warning]
+    return [warning, "-Werror=frame-larger-than" + f"={size}" * cpu_isas.is_gcc(CXX)]
+
+
 def kernel_units(isa: str, command: list[str]) -> list[Unit]:
     return [Unit(source, command, f".{isa}") for source in KERNELS]
 
 
-def _cpu_library() -> Library:
+def cpu_library() -> Library:
     """Sources in a folder named kernels are compiled once per instruction set, the rest once."""
     sources = [*(CSRC / "common").rglob("*.cpp"), *(CSRC / "cpu").rglob("*.cpp")]
-    units = [Unit(s, _host_command()) for s in sorted(sources) if s not in KERNELS]
+    host = [*_host_command(), *_frame_limit(DRIVER_FRAME_BYTES)]
+    units = [Unit(s, host) for s in sorted(sources) if s not in KERNELS]
     for isa, flags in cpu_isas.compiler_flags(CXX).items():
-        units += kernel_units(isa, [*CXX, *CXX_FLAGS, *flags])
+        units += kernel_units(isa, [*CXX, *CXX_FLAGS, *flags, *_frame_limit(KERNEL_FRAME_BYTES)])
     return Library("_C", units, torch_link_flags())
 
 
@@ -110,7 +122,7 @@ def _cuda_library(toolkit: cuda_toolkit.Toolkit) -> Library:
 
 def libraries() -> list[Library]:
     toolkit = cuda_toolkit.find()
-    return [_cpu_library()] + ([_cuda_library(toolkit)] if toolkit else [])
+    return [cpu_library()] + ([_cuda_library(toolkit)] if toolkit else [])
 
 
 def _ninja_file(libs: list[Library]) -> str:

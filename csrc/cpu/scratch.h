@@ -1,5 +1,5 @@
-// Working memory that a calling thread keeps between calls, so that a call allocates nothing and
-// faults in no fresh pages. The drivers work in batches of tokens to keep it bounded.
+// Working memory that a thread keeps between calls, so that a call allocates nothing and faults in
+// no fresh pages. The drivers work in batches of tokens to keep it bounded.
 #pragma once
 
 #include <algorithm>
@@ -21,6 +21,14 @@ void for_each_batch(int64_t tokens, int64_t token_bytes, const Run& run) {
   const int64_t most = std::max<int64_t>(1, kBatchBytes / std::max<int64_t>(1, token_bytes));
   const int64_t size = ceil_div(tokens, ceil_div(tokens, most));
   for (int64_t start = 0; start < tokens; start += size) run(start, std::min(size, tokens - start));
+}
+
+// This thread's own T, uninitialized, for what a task needs and a small stack cannot hold. Each use
+// has a type of its own, so that no two share memory.
+template <class T>
+T& thread_buffer() {
+  thread_local const std::unique_ptr<T> buffer(new T);
+  return *buffer;
 }
 
 // Lays out a few buffers, each on its own cache lines. `allocate` sets their pointers, which hold

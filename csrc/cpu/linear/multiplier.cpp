@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/scratch.h"
+
 namespace tq::cpu {
 namespace {
 
@@ -74,6 +76,11 @@ struct Multiplier::Output {
   Rows y;
 };
 
+struct alignas(64) Multiplier::Band {
+  uint8_t expanded[kMaxExpandedBytes];
+  float sums[kMaxSpanTokens * kBandRows];
+};
+
 // Writes the sums of rows [top, top + height), as far as those belong to the output.
 class Multiplier::TileWriter {
  public:
@@ -138,7 +145,7 @@ void Multiplier::decode_panels(const Output& output, int64_t top, int panels, To
 // the packed bytes at `next`, so that memory and arithmetic overlap even at few tokens. Sums are
 // written as soon as they are whole, so that those stores overlap with arithmetic too.
 void Multiplier::prefill_chunk(const Output& output, int64_t top, int64_t chunk, uintptr_t next,
-                               Tokens tokens, Span span, float* sums) const {
+                               Tokens tokens, Span span, uint8_t* expanded, float* sums) const {
   const int panels = panel_count(std::min<int64_t>(tile_rows(), output.end_row - top));
   const uint8_t* tile = output.layer.weight.packed + top / kPanelRows * panel_bytes_;
   const uint8_t* sources[kMaxTilePanels];
@@ -149,7 +156,6 @@ void Multiplier::prefill_chunk(const Output& output, int64_t top, int64_t chunk,
   const int blocks = blocks_in(chunk);
   Lookahead ahead{next, panel_bytes_, 1};
   const uintptr_t end = next + chunk_bytes_;
-  alignas(64) uint8_t expanded[kMaxExpandedBytes];
   product_.expand(sources, blocks, expanded, ahead);
 
   const bool is_last = chunk + 1 == chunks_;
@@ -173,7 +179,7 @@ void Multiplier::prefill_chunk(const Output& output, int64_t top, int64_t chunk,
 void Multiplier::prefill_band(const Output& output, int64_t top, int panels, Tokens tokens,
                               Span span) const {
   const int tiles = ceil_div(panels, product_.tile_panels), tile_sums = span.count * tile_rows();
-  alignas(64) float sums[kMaxSpanTokens * kBandRows];
+  auto& [expanded, sums] = thread_buffer<Band>();
   std::memset(sums, 0, sizeof(float) * tiles * tile_sums);
   const auto band =
       reinterpret_cast<uintptr_t>(output.layer.weight.packed) + top / kPanelRows * panel_bytes_;
@@ -187,7 +193,7 @@ void Multiplier::prefill_band(const Output& output, int64_t top, int panels, Tok
       int64_t next = (t + 1) * tile_bytes + chunk * chunk_bytes_;
       if (t + 1 == tiles)
         next = chunk + 1 < chunks_ ? (chunk + 1) * chunk_bytes_ : tiles * tile_bytes;
-      prefill_chunk(output, top + t * tile_rows(), chunk, band + next, tokens, span,
+      prefill_chunk(output, top + t * tile_rows(), chunk, band + next, tokens, span, expanded,
                     sums + t * tile_sums);
     }
   }

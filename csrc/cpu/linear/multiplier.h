@@ -98,6 +98,7 @@ class Multiplier {
 
  private:
   struct Output;
+  struct Band;
   class TileWriter;
 
   int tile_rows() const { return product_.tile_panels * kPanelRows; }
@@ -111,7 +112,7 @@ class Multiplier {
   void prepare(const void* x, Tokens tokens, int64_t index) const;
   void decode_panels(const Output& output, int64_t top, int panels, Tokens tokens, Span span) const;
   void prefill_chunk(const Output& output, int64_t top, int64_t chunk, uintptr_t next,
-                     Tokens tokens, Span span, float* sums) const;
+                     Tokens tokens, Span span, uint8_t* expanded, float* sums) const;
   void prefill_band(const Output& output, int64_t top, int panels, Tokens tokens, Span span) const;
 
   const KernelTable& kernels_;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/scratch.h"
+
 namespace tq::cpu {
 namespace {
 
@@ -88,13 +90,18 @@ void unpack(const Machine& machine, const Stack& stack, const uint8_t* packed, u
 // Uses the expansion that float products use, so the two cannot disagree about a weight.
 namespace {
 
+struct alignas(64) FloatChunk {
+  float expanded[kMaxExpandedBytes / sizeof(float)];
+  float values[kMaxChunk];  // of one row
+};
+
 // Writes rows [first, end) of a tile to `out`. `scales`, if any, are those of the tile's rows.
 void dequantize_tile(const KernelTable& kernels, const Format& format, int64_t columns,
                      const uint8_t* tile, const float* scales, int first, int end, Rows out) {
   const Product& product = kernels.format(format.id).floats;
   const int tile_rows = product.tile_panels * kPanelRows;
   const int64_t bytes = panel_bytes(format, columns);
-  alignas(64) float expanded[kMaxExpandedBytes / sizeof(float)], values[kMaxChunk];
+  auto& [expanded, values] = thread_buffer<FloatChunk>();
   for (int64_t start = 0; start < columns; start += product.chunk) {
     const int count = std::min<int64_t>(product.chunk, columns - start);
     const uint8_t* panels[kMaxTilePanels];

@@ -74,6 +74,10 @@ void matmul_batch(const Machine& machine, const MoeMatmul& problem, const Multip
   }
 }
 
+struct alignas(64) UpTile {
+  float values[std::max(kMaxSpanTokens * kBandRows, kMaxDecodeTokens* kMaxDecodeRows)];
+};
+
 class FeedForward {
  public:
   FeedForward(const Machine& machine, const MoeFfn& problem)
@@ -159,8 +163,7 @@ class FeedForward {
       const Layer up =
           layer(problem_.up, expert, problem_.gate_up_bias, biases + intermediate_ - up_row);
       const Span up_span{span.first, span.count, up_.decodes(span.count)};
-      alignas(64) float ups[kMaxSpanTokens * kBandRows];
-      static_assert(kMaxDecodeTokens * kMaxDecodeRows <= std::size(ups));
+      float* ups = thread_buffer<UpTile>().values;
       const int step = span.decode ? kMaxDecodeRows : kBandRows;
       for (int64_t row = first_row; row < first_row + rows; row += step) {
         const int width = std::min<int64_t>(step, first_row + rows - row);
