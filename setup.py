@@ -29,9 +29,9 @@ class BuildWithShaders(build_py):
     def run(self) -> None:
         super().run()
         if not self.editable_mode:
-            self.copy_tree(
-                "csrc/mps", str(Path(self.build_lib, "torchqkern/_backends/mps/shaders"))
-            )
+            shaders = Path(self.build_lib, "torchqkern/_backends/mps/shaders")
+            self.copy_tree("csrc/mps", str(shaders))
+            self.copy_tree("csrc/formats", str(shaders / "formats"))
 
 
 setup(

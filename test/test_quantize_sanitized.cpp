@@ -29,10 +29,11 @@ int main() {
   std::uniform_real_distribution<float> uniform(-1, 1);
   int checked = 0;
   for (const tq::Format& format : tq::kFormats) {
+    if (!format.has_encoder()) continue;
     for (const int64_t rows : {1, 19}) {
       for (const int64_t blocks : {1, format.is_fpx() ? 261 : 9}) {
         const int64_t count = rows * blocks * format.block;
-        for (const float size : {0.0f, 1e-38f, 1e-11f, 1.0f, tq::max_weight(format)}) {
+        for (const float size : {0.0f, 1e-38f, 1e-11f, 1.0f, format.max_weight}) {
           std::vector<float> weights(count);
           for (float& weight : weights) weight = size * uniform(engine);
           if (!run(format, weights, tq::DType::f32, rows, size == 1)) return 1;

@@ -72,7 +72,8 @@ def check_wheel(wheel: Path) -> None:
         metadata = message_from_bytes(archive.read(path))
     package = tracked("torchqkern")
     shaders = {
-        name.replace("csrc/mps", "torchqkern/_backends/mps/shaders") for name in tracked("csrc/mps")
+        "torchqkern/_backends/mps/shaders/" + name.removeprefix("csrc/").removeprefix("mps/")
+        for name in tracked("csrc/mps") | tracked("csrc/formats")
     }
     refuse("the wheel lacks", (package | shaders) - held)
     refuse("the wheel has untracked modules", {n for n in held if n.endswith(".py")} - package)

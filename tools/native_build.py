@@ -15,7 +15,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools import cpu_isas, cuda_toolkit
+from tools import cpu_isas, cuda_toolkit, format_headers
+from tools.format_headers import CUDA_BLOCKS, FPX_WIDTHS
 
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
@@ -23,9 +24,9 @@ KERNELS = sorted((CSRC / "cpu").glob("**/kernels/*.cpp"))
 BUILD = ROOT / "build" / "native"
 
 CXX = shlex.split(os.environ.get("CXX", "c++"))
-CXX_FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", f"-I{CSRC}"]
+INCLUDES = [f"-I{CSRC}", f"-I{format_headers.FOLDER}"]
+CXX_FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", *INCLUDES]
 TORCH_2_10 = "0x020a000000000000"
-FPX_WIDTHS = range(3, 8)
 # An op runs on a thread with 128 KiB of stack, which is musl's default, and its workers on 64 KiB.
 # At most two drivers with large frames lie under one kernel, and only one of them on a worker.
 DRIVER_FRAME_BYTES, KERNEL_FRAME_BYTES = 24 << 10, 48 << 10
@@ -95,18 +96,22 @@ def cpu_library() -> Library:
 
 
 def cuda_units(host: list[str], nvcc: list[str]) -> list[Unit]:
-    """FPx's instances are compiled once per width, the rest once."""
+    """A family's instances are compiled in parts, so that they build in parallel; the rest once."""
     cuda = CSRC / "cuda"
-    per_width = cuda / "linear/fpx/instances.cu"
+    parts = {
+        cuda / "linear/fpx/instances.cu": ("TQ_BITS", FPX_WIDTHS),
+        cuda / "linear/ggml/instances.cu": ("TQ_BLOCK", CUDA_BLOCKS),
+    }
     units = [Unit(source, host) for source in sorted(cuda.rglob("*.cpp"))]
-    units += [Unit(source, nvcc) for source in sorted(set(cuda.rglob("*.cu")) - {per_width})]
-    units += [Unit(per_width, [*nvcc, f"-DTQ_BITS={bits}"], f".{bits}") for bits in FPX_WIDTHS]
+    units += [Unit(source, nvcc) for source in sorted(set(cuda.rglob("*.cu")) - set(parts))]
+    for source, (macro, values) in parts.items():
+        units += [Unit(source, [*nvcc, f"-D{macro}={value}"], f".{value}") for value in values]
     return units
 
 
 def _cuda_library(toolkit: cuda_toolkit.Toolkit) -> Library:
     host = [*_host_command(), "-isystem", str(toolkit.include)]
-    nvcc = [str(toolkit.nvcc), "-std=c++20", "-O3", f"-I{CSRC}", *toolkit.gencode_flags()]
+    nvcc = [str(toolkit.nvcc), "-std=c++20", "-O3", *INCLUDES, *toolkit.gencode_flags()]
     nvcc += ["--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden"]
     units = cuda_units(host, nvcc)
     runtime = [
@@ -158,6 +163,7 @@ def run_ninja(libs: list[Library], directory: Path) -> None:
     ninja = shutil.which("ninja", path=search_path)
     if ninja is None:
         raise SystemExit("building torchqkern needs ninja: pip install ninja")
+    format_headers.write()
     directory.mkdir(parents=True, exist_ok=True)
     jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
     with (directory / "ninja.lock").open("w") as lock:  # pytest's workers may build at once

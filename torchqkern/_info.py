@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torchqkern._backends import cpu, cuda, mps
-from torchqkern._formats import FPX, GGML, KV
+from torchqkern._formats import FPX, GGML, KV, capabilities
 
 __version__ = "0.1.0"
 
@@ -59,5 +59,5 @@ def info() -> dict[str, Any]:
         "cuda": {**cuda.describe(), "checked_on": _checked_on("cuda")},
         "mps": {**mps.describe(), "checked_on": _checked_on("mps")},
         "distributed": {"checked_on": _checked_on("distributed")},
-        "formats": {"ggml": list(GGML), "fpx": list(FPX), "kv": list(KV)},
+        "formats": {"ggml": list(GGML), "fpx": list(FPX), "kv": list(KV), **capabilities()},
     }

@@ -1,6 +1,7 @@
 #include "cpu/isa.h"
 
 #include <atomic>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -65,6 +66,13 @@ std::atomic<const Isa*>& active() {
 }
 
 }  // namespace
+
+const FormatKernels& KernelTable::format(FormatId id) const {
+  if (const FormatKernels* found = find_format(id)) return *found;
+  throw std::runtime_error(
+      std::string(format_of(id).name) +
+      " has no kernels for cpu; torchqkern.info() lists the devices of each format");
+}
 
 std::span<const Isa> supported_isas() {
   static const std::vector<Isa> isas = detect();

@@ -98,7 +98,10 @@ struct Finish {
 using tq::Gating;
 
 struct KernelTable {
-  const FormatKernels& (*format)(FormatId);
+  // Throws for a format that has no CPU kernels, for which `find_format` gives null.
+  const FormatKernels& format(FormatId) const;
+
+  const FormatKernels* (*find_format)(FormatId);
   void (*to_floats)(const void* x, DType dtype, int64_t count, float* out);
   void (*finish)(const Finish&);
   // In place on gates: (tokens, columns), `stride` apart.

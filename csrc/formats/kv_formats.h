@@ -11,11 +11,7 @@ namespace tq {
 
 // A row is plain numbers of the DType of that name, or blocks of the weight format of that name.
 #define TQ_KV_FLOAT_FORMATS(X) X(f32) X(f16) X(bf16)
-#define TQ_KV_BLOCK_FORMATS(X) X(q8_0) X(q4_0) X(q4_1) X(q5_0) X(q5_1) X(iq4_nl)
 #define TQ_KV_FORMATS(X) TQ_KV_FLOAT_FORMATS(X) TQ_KV_BLOCK_FORMATS(X)
-
-inline constexpr int kKvBlock = 32;
-inline constexpr int kMaxHeadDim = 576;
 
 enum class KvFormatId {
 #define TQ_ID(name) name,

@@ -82,7 +82,7 @@ def test_a_shader_that_does_not_compile(spoil):
 @pytest.mark.parametrize(
     ("file", "old", "new", "work"),
     [
-        ("formats/blocks32.h", "part), 8.0f)", "part), 7.0f)", multiplies),
+        ("formats/q4_0.h", "part), 8.0f)", "part), 7.0f)", multiplies),
         ("fragment.h", "(lane >> 1 & 3u)", "(~lane >> 1 & 3u)", lambda: multiplies(tokens=9)),
         ("attention/attend.metal", "precise::tanh(logit)", "logit", attends),
         ("attention/attend.metal", "if (hides_any) screen", "if (false) screen", attends),

@@ -50,6 +50,13 @@ void with_fresh_scratch(const Call& call) {
   std::thread(call).join();
 }
 
+template <class Run>
+void for_each_cpu_format(const Run& run) {
+  for (const Format& format : kFormats) {
+    if (active_isa().kernels.find_format(format.id)) run(format);
+  }
+}
+
 // Activations, biases and outputs.
 struct Floats {
   DType dtype;
@@ -90,7 +97,10 @@ struct RandomWeight {
         scales(format.is_fpx() ? matrices * rows : 0) {
     for (uint8_t& byte : canonical) byte = generator();
     for (float& scale : scales) scale = (1 + generator() % 8) / 256.0f;
-    if (!format.is_fpx()) tame_block_scales();
+#define TQ_TAME(name) \
+  if (format.id == FormatId::name) tame(Described<FormatId::name>::kExponentBits);
+    TQ_GGML_FORMATS(TQ_TAME)
+#undef TQ_TAME
     pack(machine_with(3), stack, canonical.data(), packed.data());
     Floats values(DType::f32, matrices * rows * columns);
     dequantize(machine_with(3), stack, packed.data(), weight().scales, values.data(), DType::f32);
@@ -113,14 +123,14 @@ struct RandomWeight {
   }
 
  private:
-  // The narrow fields of a block are its FP16 scales, or MXFP4's exponent.
-  void tame_block_scales() {
-    const FormatKernels& kernels = active_isa().kernels.format(stack.format.id);
-    for (uint8_t* byte = canonical.data(); byte != canonical.data() + canonical.size();) {
-      for (const auto [width, count] : kernels.fields) {
-        for (int i = 0; i < count; ++i, byte += width) {
-          if (width == 2) byte[1] = (byte[1] & 0x83) | 0x1c;
-          if (width == 1) byte[0] = 120 + byte[0] % 2;
+  template <int kScales, int kWidth>
+  void tame(const int (&exponents)[kScales][kWidth]) {
+    const int biased = std::max((1 << (kWidth - 1)) - 1 - 8, 0);
+    for (size_t block = 0; block < canonical.size(); block += block_bytes(stack.format)) {
+      for (const auto& bits : exponents) {
+        for (int i = 0; i < kWidth; ++i) {
+          uint8_t& byte = canonical[block + bits[i] / 8];
+          byte = (byte & ~(1 << bits[i] % 8)) | (biased >> i & 1) << bits[i] % 8;
         }
       }
     }

@@ -183,7 +183,7 @@ int main(int count, char** arguments) {
   using namespace tq::cpu::test;
   require(count == 3 && tq::cpu::select_isa(arguments[1]), "usage: harness ISA SUITE");
   const std::string suite = arguments[2];
-  if (suite == "linear") std::ranges::for_each(tq::kFormats, run_linear);
+  if (suite == "linear") for_each_cpu_format(run_linear);
   if (suite == "moe") run_moe();
   if (suite == "attention") run_attention();
   if (suite == "kv_rows") run_kv_rows();

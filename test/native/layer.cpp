@@ -134,7 +134,7 @@ void run_layer() {
     }
   }
   check_add_and_norm(17, 1000, DType::bf16);  // enough for two threads
-  std::ranges::for_each(kFormats, check_look_up);
+  for_each_cpu_format(check_look_up);
 }
 
 }  // namespace tq::cpu::test

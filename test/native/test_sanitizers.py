@@ -20,16 +20,18 @@ from native_flags import (
     every_isa,
 )
 
-from tools.native_build import CSRC, CXX, KERNELS
+from tools import format_headers
+from tools.native_build import CSRC, CXX, INCLUDES, KERNELS
 from torchqkern._backends import cpu
 
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-pthread"]
 SANITIZE += ["-fno-sanitize=null,vptr"]  # ASan finds those too, and they double the code
-COMPILE = [*CXX, "-std=c++20", *NO_INLINING, f"-I{CSRC}", *SANITIZE, "-c"]
+COMPILE = [*CXX, "-std=c++20", *NO_INLINING, *INCLUDES, *SANITIZE, "-c"]
 
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
+    format_headers.write()
     folder = tmp_path_factory.mktemp("native")
     units = {
         f"{source.parents[1].name}_{source.stem}.{isa}.o": [source, *flags]

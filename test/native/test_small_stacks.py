@@ -8,21 +8,28 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import FORMATS, KV, random_weight, threads
+from support import threads
 from tiny_models import logits, tiny_model
 
 import torchqkern as tq
 from tools import native_build
 from torchqkern._backends import cpu
+from torchqkern._backends.samples import sample_canonical
+from torchqkern._formats import KV, lookup
+from torchqkern._weights.tensor import from_canonical
 from torchqkern.hf import optimize_
 
 TOKENS = 1, 40  # decode and prefill
 
 
+def quantized(format, *shape):
+    data, scales = sample_canonical(torch.randn(shape), format)
+    return from_canonical(data, scales, lookup(format), shape[-1], torch.float32, data.device)
+
+
 def weight_ops(format):
-    weight, values = random_weight(format, 300, 256)
-    gate_up, down = random_weight(format, 2, 512, 256)[0], random_weight(format, 2, 256, 256)[0]
-    tq.quantize(values.float(), format)
+    weight, gate_up = quantized(format, 300, 256), quantized(format, 2, 512, 256)
+    down = quantized(format, 2, 256, 256)
     weight.dequantize(), weight._canonical()
     torch.nn.functional.embedding(torch.arange(300), weight)
     for tokens in TOKENS:
@@ -49,7 +56,7 @@ def run_everything():
 
     def run(isa):
         with threads(3), cpu.using_cpu_isa(isa):
-            for format in FORMATS:
+            for format in tq.info()["formats"]["on_cpu"]:
                 weight_ops(format)
             for format in KV:
                 attention_ops(format)

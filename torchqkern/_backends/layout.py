@@ -10,7 +10,6 @@ PANEL_ROWS = 16
 TILE_WEIGHTS = 1 << 21  # that code in plain torch dequantizes at once
 _CPU_FPX_COLUMNS = 32
 _CUDA_TILE_COLUMNS = 64
-_CUDA_TILE_PADDING = {"iq4_xs": 8}  # whose 6-bit scales take a byte each
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -33,9 +32,10 @@ def packed_shape(
     format: Format, out_features: int, in_features: int, device: torch.device
 ) -> tuple[int, ...]:
     """The shape of one packed matrix. MPS and the meta device take the CPU's."""
+    format.check_backend(device.type)
     if device.type == "cuda":
         tile_bytes = PANEL_ROWS * _CUDA_TILE_COLUMNS * format.block_bits // (8 * format.block)
-        tile_bytes += _CUDA_TILE_PADDING.get(format.name, 0)
+        tile_bytes += format.cuda_tile_padding
         return panel_count(out_features), _ceil_div(in_features, _CUDA_TILE_COLUMNS), tile_bytes
     return panel_count(out_features), _cpu_panel_bytes(format, in_features)
 

@@ -3,7 +3,11 @@
 In all of them a weight is `scale * code - minimum`, in FP32, where a group of 16 or 32 weights
 shares the scale and the minimum. Each function takes uint8 blocks (..., bytes in a block) and
 gives (codes, scales, minimums); its `split` lists the fields of a block, in bytes.
+
+The kernels are checked against this, so it takes only a block's size from the descriptions.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,9 +15,18 @@ from torch import Tensor
 from torchqkern._formats import Format
 
 Parts = tuple[Tensor, Tensor, Tensor | None]
+Decoder = Callable[[Tensor], Parts]
 
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 TWICE_E2M1_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+_DECODERS: dict[str, Decoder] = {}
+
+
+def _decoder(function: Decoder) -> Decoder:
+    """Marks the function that decodes the format of its name."""
+    _DECODERS[function.__name__] = function
+    return function
 
 
 def _half(field: Tensor) -> Tensor:
@@ -49,85 +62,94 @@ def _scales_and_minimums(field: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
+@_decoder
 def q4_0(block: Tensor) -> Parts:
     d, codes = block.split([2, 16], -1)
     return _bits(codes, 4, 16) - 8, _half(d), None
 
 
+@_decoder
 def q4_1(block: Tensor) -> Parts:
     d, offset, codes = block.split([2, 2, 16], -1)
     return _bits(codes, 4, 16), _half(d), -_half(offset)
 
 
+@_decoder
 def q5_0(block: Tensor) -> Parts:
     d, high, low = block.split([2, 4, 16], -1)
     return _bits(low, 4, 16) + 16 * _bits(high, 1, 1) - 16, _half(d), None
 
 
+@_decoder
 def q5_1(block: Tensor) -> Parts:
     d, offset, high, low = block.split([2, 2, 4, 16], -1)
     return _bits(low, 4, 16) + 16 * _bits(high, 1, 1), _half(d), -_half(offset)
 
 
+@_decoder
 def q8_0(block: Tensor) -> Parts:
     d, codes = block.split([2, 32], -1)
     return codes.view(torch.int8), _half(d), None
 
 
+@_decoder
 def iq4_nl(block: Tensor) -> Parts:
     d, codes = block.split([2, 16], -1)
     return _look_up(IQ4_VALUES, _bits(codes, 4, 16)), _half(d), None
 
 
+@_decoder
 def mxfp4(block: Tensor) -> Parts:
     exponent, codes = block.split([1, 16], -1)
     half_scale = _look_up(tuple(2.0 ** (e - 128) for e in range(256)), exponent.long())
     return _look_up(TWICE_E2M1_VALUES, _bits(codes, 4, 16)), half_scale, None
 
 
+@_decoder
 def q2_k(block: Tensor) -> Parts:
     nibbles, codes, d, d_min = block.split([16, 64, 2, 2], -1)
     return _bits(codes, 2, 32), _half(d) * (nibbles & 15), _half(d_min) * (nibbles >> 4)
 
 
+@_decoder
 def q3_k(block: Tensor) -> Parts:
     high, low, scales_low, scales_high, d = block.split([32, 64, 8, 4, 2], -1)
     scales = _bits(scales_low, 4, 8) + 16 * _bits(scales_high, 2, 4) - 32
     return _bits(low, 2, 32) + 4 * _bits(high, 1, 32) - 4, _half(d) * scales, None
 
 
+@_decoder
 def q4_k(block: Tensor) -> Parts:
     d, d_min, sixes, codes = block.split([2, 2, 12, 128], -1)
     scales, minimums = _scales_and_minimums(sixes)
     return _bits(codes, 4, 32), _half(d) * scales, _half(d_min) * minimums
 
 
+@_decoder
 def q5_k(block: Tensor) -> Parts:
     head, high, low = block.split([16, 32, 128], -1)
     codes, scales, minimums = q4_k(torch.cat([head, low], -1))
     return codes + 16 * _bits(high, 1, 32), scales, minimums
 
 
+@_decoder
 def q6_k(block: Tensor) -> Parts:
     low, high, scales, d = block.split([128, 64, 16, 2], -1)
     codes = _bits(low, 4, 64) + 16 * _bits(high, 2, 32) - 32
     return codes, _half(d) * scales.view(torch.int8), None
 
 
+@_decoder
 def iq4_xs(block: Tensor) -> Parts:
     d, scales_high, scales_low, codes = block.split([2, 2, 4, 128], -1)
     scales = _bits(scales_low, 4, 1) + 16 * _bits(scales_high, 2, 1) - 32
     return _look_up(IQ4_VALUES, _bits(codes, 4, 16)), _half(d) * scales, None
 
 
-_DECODERS = (q4_0, q4_1, q5_0, q5_1, q8_0, iq4_nl, mxfp4, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_xs)
-_BY_NAME = {decoder.__name__: decoder for decoder in _DECODERS}
-
-
 def decode(data: Tensor, format: Format) -> Tensor:
     block_bytes = format.row_bytes(format.block)
     blocks = data.unflatten(-1, (data.shape[-1] // block_bytes, block_bytes))
-    codes, scales, minimums = _BY_NAME[format.name](blocks)
+    codes, scales, minimums = _DECODERS[format.name](blocks)
     groups = scales.shape[-1]
     values = scales[..., None] * codes.unflatten(-1, (groups, format.block // groups))
     return (values if minimums is None else values - minimums[..., None]).flatten(-3)

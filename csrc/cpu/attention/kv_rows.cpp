@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "cpu/linear/layout.h"
-#include "cpu/quantize/quantizer.h"
 
 namespace tq::cpu::attention {
 namespace {
@@ -24,7 +23,7 @@ void for_each_run(const Threads& threads, const StridedRows& rows, double work, 
 
 // The largest magnitude that is not stored as infinity, or clipped.
 float limit_of(const KvFormat& format) {
-  if (format.is_quantized) return max_weight(format_of(format.blocks));
+  if (format.is_quantized) return format_of(format.blocks).max_weight;
   if (format.dtype == DType::f32) return FLT_MAX;
   return format.dtype == DType::f16 ? 0x1.ffdffep15f : 0x1.fefffep127f;
 }

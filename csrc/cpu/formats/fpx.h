@@ -32,14 +32,9 @@ struct Fpx {
   static TQ_INLINE U32 codes(Block b, int step) {
     const U32 bits = elements(b, step);
     if constexpr (kBits <= 4) {
-      static constexpr auto kTable = [] {
-        struct {
-          int8_t codes[16];
-        } table{};
-        for (int i = 0; i < 16; ++i) table.codes[i] = Element::units(i) + kScheme.offset;
-        return table;
-      }();
-      return look_up(kTable.codes, byte_field(bits, 0, 4));
+      static constexpr ByteTable kTable =
+          table_of([](int i) { return Element::units(i) + kScheme.offset; });
+      return look_up(kTable.bytes, byte_field(bits, 0, 4));
     } else {
       // Units grow piecewise linearly with the code, twice as fast at each exponent past 1.
       static_assert(Element::kExponent <= 2);

@@ -3,12 +3,12 @@
 #pragma once
 
 #include "cpu/formats/iq4_nl.h"
+#include "cpu/quantize/kernels/blocks256.h"
 
 namespace tq::TQ_ISA {
 
-struct iq4_xs {
-  static constexpr FormatId kId = FormatId::iq4_xs;
-  static constexpr Scheme kScheme{.block = 256, .magnitude = 128, .is_signed = true};
+struct iq4_xs : Described<FormatId::iq4_xs> {
+  static constexpr Scheme kScheme{.block = kBlock, .magnitude = 128, .is_signed = true};
   static constexpr Fields kFields[] = {{2, 2}, {4, 33}};
 
   // The lowest four fields of kWidth bits, moved to a byte each.
@@ -25,8 +25,20 @@ struct iq4_xs {
     return subtract_bytes(low | high << 4, 32);
   }
   static TQ_INLINE U32 codes(Block b, unsigned step) {
-    return look_up(kIq4Values, b.nibbles(8 + step / 8 * 16, step % 8));
+    return look_up(kIq4Levels, b.nibbles(8 + step / 8 * 16, step % 8));
   }
 };
 
+namespace quantize {
+
+template <>
+inline void encode<FormatId::iq4_xs>(const Floats* x, ByteWriter out) {
+  const ScaledGroups<iq4_xs, IntegerGrid<-32, 31>> block(x);
+  out.half(block.unit);
+  out.fields<2, 1>(block.multiples, 8, 4);
+  out.fields<4, 1>(block.multiples, 8);
+  out.fields<4, 16>(block.codes, 256);
+}
+
+}  // namespace quantize
 }  // namespace tq::TQ_ISA

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/formats/common/block.h"
+#include "cpu/quantize/kernels/blocks256.h"
 
 namespace tq::TQ_ISA {
 
@@ -12,9 +13,9 @@ TQ_INLINE Piece two_bit_piece(int offset, unsigned step) {
   return {offset + 4 * (step / 32 * 8 + step % 8), step / 8 % 4 * 2, 2};
 }
 
-struct q2_k {
-  static constexpr FormatId kId = FormatId::q2_k;
-  static constexpr Scheme kScheme{.block = 256, .group = 16, .magnitude = 3, .has_minimum = true};
+struct q2_k : Described<FormatId::q2_k> {
+  static constexpr Scheme kScheme{
+      .block = kBlock, .group = 16, .magnitude = 3, .has_minimum = true};
   static constexpr Fields kFields[] = {{4, 20}, {2, 2}};
 
   static TQ_INLINE F32 scale(Block b) { return b.half(80); }
@@ -26,4 +27,16 @@ struct q2_k {
   static TQ_INLINE U32 codes(Block b, unsigned step) { return b.bits(two_bit_piece(16, step)); }
 };
 
+namespace quantize {
+
+template <>
+inline void encode<FormatId::q2_k>(const Floats* x, ByteWriter out) {
+  const AffineGroups<q2_k, IntegerGrid<0, 15>> block(x);
+  for (int g = 0; g < 16; ++g) out.byte(block.multiples[g] | block.min_multiples[g] << 4);
+  out.fields<2, 32>(block.codes, 256);
+  out.half(block.unit);
+  out.half(block.min_unit);
+}
+
+}  // namespace quantize
 }  // namespace tq::TQ_ISA

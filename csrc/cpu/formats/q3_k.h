@@ -4,12 +4,12 @@
 
 #include "cpu/formats/common/dense_codes.h"
 #include "cpu/formats/q2_k.h"
+#include "cpu/quantize/kernels/blocks256.h"
 
 namespace tq::TQ_ISA {
 
-struct q3_k : SplitCodes<q3_k, 3, 0, 256, 3> {
-  static constexpr FormatId kId = FormatId::q3_k;
-  static constexpr Scheme kScheme{.block = 256, .group = 16, .magnitude = 4, .offset = 4};
+struct q3_k : Described<FormatId::q3_k>, SplitCodes<q3_k, 3, 0, 256, 3> {
+  static constexpr Scheme kScheme{.block = kBlock, .group = 16, .magnitude = 4, .offset = 4};
   static constexpr Fields kFields[] = {{4, 27}, {2, 1}};
 
   static TQ_INLINE F32 scale(Block b) { return b.half(108); }
@@ -22,4 +22,17 @@ struct q3_k : SplitCodes<q3_k, 3, 0, 256, 3> {
   static TQ_INLINE Piece high_piece(unsigned step) { return {4 * (step % 8), step / 8, 1}; }
 };
 
+namespace quantize {
+
+template <>
+inline void encode<FormatId::q3_k>(const Floats* x, ByteWriter out) {
+  const ScaledGroups<q3_k, IntegerGrid<-32, 31>> block(x);
+  out.fields<1, 32>(block.codes, 256, 2);
+  out.fields<2, 32>(block.codes, 256);
+  out.fields<4, 8>(block.multiples, 16);
+  out.fields<2, 4>(block.multiples, 16, 4);
+  out.half(block.unit);
+}
+
+}  // namespace quantize
 }  // namespace tq::TQ_ISA

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "cpu/formats/common/block.h"
+#include "cpu/quantize/kernels/blocks32.h"
 
 namespace tq::TQ_ISA {
 
-struct q4_0 {
-  static constexpr FormatId kId = FormatId::q4_0;
+struct q4_0 : Described<FormatId::q4_0> {
   static constexpr Scheme kScheme{.magnitude = 8, .offset = 8};
   static constexpr Fields kFields[] = {{2, 1}, {4, 4}};
 
@@ -14,4 +14,14 @@ struct q4_0 {
   static TQ_INLINE U32 codes(Block b, unsigned step) { return b.nibbles(2, step); }
 };
 
+namespace quantize {
+
+template <>
+inline void encode<FormatId::q4_0>(const Floats* x, ByteWriter out) {
+  const ScaledBlock<q4_0> block(x);
+  out.half(block.scale);
+  out.fields<4, 16>(block.codes, 32);
+}
+
+}  // namespace quantize
 }  // namespace tq::TQ_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/formats/common/block.h"
+#include "cpu/quantize/kernels/blocks256.h"
 
 namespace tq::TQ_ISA {
 
@@ -25,12 +26,33 @@ TQ_INLINE Piece wide_nibble_piece(int offset, unsigned step) {
   return {offset + 4 * (step / 16 * 8 + step % 8), step / 8 % 2 * 4, 4};
 }
 
-struct q4_k : SixBitScales {
-  static constexpr FormatId kId = FormatId::q4_k;
-  static constexpr Scheme kScheme{.block = 256, .magnitude = 15, .has_minimum = true};
+struct q4_k : Described<FormatId::q4_k>, SixBitScales {
+  static constexpr Scheme kScheme{.block = kBlock, .magnitude = 15, .has_minimum = true};
   static constexpr Fields kFields[] = {{2, 2}, {4, 35}};
 
   static TQ_INLINE U32 codes(Block b, unsigned step) { return b.bits(wide_nibble_piece(16, step)); }
 };
 
+namespace quantize {
+
+// What q4_k and q5_k start with. Groups 0 to 3 have their 6-bit multiples whole; those of groups
+// 4 to 7 are split between the two spare bits above them and four bytes of nibbles.
+template <class Block>
+void write_units_and_multiples(const Block& block, ByteWriter& out) {
+  const Ints *scales = block.multiples, *mins = block.min_multiples;
+  out.half(block.unit);
+  out.half(block.min_unit);
+  for (int g = 0; g < 4; ++g) out.byte(scales[g] | (scales[g + 4] >> 4) << 6);
+  for (int g = 0; g < 4; ++g) out.byte(mins[g] | (mins[g + 4] >> 4) << 6);
+  for (int g = 4; g < 8; ++g) out.byte((scales[g] & 15) | mins[g] << 4);
+}
+
+template <>
+inline void encode<FormatId::q4_k>(const Floats* x, ByteWriter out) {
+  const AffineGroups<q4_k, IntegerGrid<0, 63>> block(x);
+  write_units_and_multiples(block, out);
+  out.fields<4, 32>(block.codes, 256);
+}
+
+}  // namespace quantize
 }  // namespace tq::TQ_ISA

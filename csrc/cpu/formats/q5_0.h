@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/formats/common/dense_codes.h"
+#include "cpu/quantize/kernels/blocks32.h"
 
 namespace tq::TQ_ISA {
 
@@ -26,12 +27,22 @@ struct FiveBitCodes : SplitCodes<FiveBitCodes<kAt>, 5, kAt, 32> {
   }
 };
 
-struct q5_0 : FiveBitCodes<2> {
-  static constexpr FormatId kId = FormatId::q5_0;
+struct q5_0 : Described<FormatId::q5_0>, FiveBitCodes<2> {
   static constexpr Scheme kScheme{.magnitude = 16, .offset = 16};
   static constexpr Fields kFields[] = {{2, 1}, {4, 5}};
 
   static TQ_INLINE F32 scale(Block b) { return b.half(0); }
 };
 
+namespace quantize {
+
+template <>
+inline void encode<FormatId::q5_0>(const Floats* x, ByteWriter out) {
+  const ScaledBlock<q5_0> block(x);
+  out.half(block.scale);
+  out.fields<1, 1>(block.codes, 32, 4);
+  out.fields<4, 16>(block.codes, 32);
+}
+
+}  // namespace quantize
 }  // namespace tq::TQ_ISA

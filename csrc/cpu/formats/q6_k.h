@@ -3,12 +3,12 @@
 
 #include "cpu/formats/common/dense_codes.h"
 #include "cpu/formats/q2_k.h"
+#include "cpu/quantize/kernels/blocks256.h"
 
 namespace tq::TQ_ISA {
 
-struct q6_k : SplitCodes<q6_k, 6, 0, 256, 4> {
-  static constexpr FormatId kId = FormatId::q6_k;
-  static constexpr Scheme kScheme{.block = 256, .group = 16, .magnitude = 32, .offset = 32};
+struct q6_k : Described<FormatId::q6_k>, SplitCodes<q6_k, 6, 0, 256, 4> {
+  static constexpr Scheme kScheme{.block = kBlock, .group = 16, .magnitude = 32, .offset = 32};
   static constexpr Fields kFields[] = {{4, 52}, {2, 1}};
 
   static TQ_INLINE F32 scale(Block b) { return b.half(208); }
@@ -21,4 +21,16 @@ struct q6_k : SplitCodes<q6_k, 6, 0, 256, 4> {
   static TQ_INLINE Piece high_piece(unsigned step) { return two_bit_piece(128, step); }
 };
 
+namespace quantize {
+
+template <>
+inline void encode<FormatId::q6_k>(const Floats* x, ByteWriter out) {
+  const ScaledGroups<q6_k, IntegerGrid<-128, 127>> block(x);
+  out.fields<4, 64>(block.codes, 256);
+  out.fields<2, 32>(block.codes, 256, 4);
+  for (const Ints& multiple : block.multiples) out.byte(multiple - 128);
+  out.half(block.unit);
+}
+
+}  // namespace quantize
 }  // namespace tq::TQ_ISA

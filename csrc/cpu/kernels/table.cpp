@@ -8,20 +8,25 @@
 namespace tq::TQ_ISA {
 
 #define TQ_DECLARE(name, ...) extern const cpu::FormatKernels name##_kernels;
-TQ_GGML_FORMATS(TQ_DECLARE)
+TQ_CPU_FORMATS(TQ_DECLARE)
 TQ_FPX_FORMATS(TQ_DECLARE)
 #undef TQ_DECLARE
 
-static const cpu::FormatKernels& kernels_of(FormatId id) {
-#define TQ_ADDRESS(name, ...) &name##_kernels,
-  static constexpr const cpu::FormatKernels* kRows[] = {TQ_GGML_FORMATS(TQ_ADDRESS)
-                                                            TQ_FPX_FORMATS(TQ_ADDRESS)};
-#undef TQ_ADDRESS
-  return *kRows[static_cast<int>(id)];
+static const cpu::FormatKernels* find_format(FormatId id) {
+  switch (id) {
+#define TQ_CASE(name, ...) \
+  case FormatId::name:     \
+    return &name##_kernels;
+    TQ_CPU_FORMATS(TQ_CASE)
+    TQ_FPX_FORMATS(TQ_CASE)
+#undef TQ_CASE
+    default:
+      return nullptr;
+  }
 }
 
 extern constinit const cpu::KernelTable kKernelTable{
-    .format = kernels_of,
+    .find_format = find_format,
     .to_floats = to_floats,
     .finish = finish,
     .apply_gating = apply_gating,

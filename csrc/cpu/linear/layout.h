@@ -11,6 +11,7 @@
 // dot product needs no horizontal sum. Rows past the last, and FPx weights past the last, are zero.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "formats/formats.h"
@@ -19,7 +20,6 @@ namespace tq::cpu {
 
 inline constexpr int kPanelRows = 16;
 inline constexpr int kFpxBlock = 32;
-inline constexpr int kMaxBlockBytes = 210;
 
 // `count` consecutive fields of `width` bytes in a canonical block.
 struct Fields {
@@ -37,6 +37,12 @@ constexpr int block_weights(const Format& format) {
 constexpr int block_bytes(const Format& format) {
   return static_cast<int>(format.row_bytes(block_weights(format)));
 }
+
+inline constexpr int kMaxBlockBytes = [] {
+  int most = 0;
+  for (const Format& format : kFormats) most = std::max(most, block_bytes(format));
+  return most;
+}();
 
 constexpr int64_t panel_count(int64_t out_features) { return ceil_div(out_features, kPanelRows); }
 

@@ -96,9 +96,9 @@ struct alignas(64) FloatChunk {
 };
 
 // Writes rows [first, end) of a tile to `out`. `scales`, if any, are those of the tile's rows.
-void dequantize_tile(const KernelTable& kernels, const Format& format, int64_t columns,
-                     const uint8_t* tile, const float* scales, int first, int end, Rows out) {
-  const Product& product = kernels.format(format.id).floats;
+void dequantize_tile(const KernelTable& kernels, const Product& product, const Format& format,
+                     int64_t columns, const uint8_t* tile, const float* scales, int first, int end,
+                     Rows out) {
   const int tile_rows = product.tile_panels * kPanelRows;
   const int64_t bytes = panel_bytes(format, columns);
   auto& [expanded, values] = thread_buffer<FloatChunk>();
@@ -127,20 +127,22 @@ void dequantize_tile(const KernelTable& kernels, const Format& format, int64_t c
 
 void dequantize(const Machine& machine, const Stack& stack, const uint8_t* packed,
                 const float* scales, void* out, DType dtype) {
+  const Product& product = machine.kernels.format(stack.format.id).floats;
   const auto task = [&](int64_t tile, int64_t first_row, int rows) {
-    dequantize_tile(machine.kernels, stack.format, stack.columns, packed + tile,
+    dequantize_tile(machine.kernels, product, stack.format, stack.columns, packed + tile,
                     scales ? scales + first_row : nullptr, 0, rows,
                     Rows{out, stack.columns, dtype}.from(first_row, 0));
   };
-  for_each_panel(machine, stack, machine.kernels.format(stack.format.id).floats.tile_panels, task);
+  for_each_panel(machine, stack, product.tile_panels, task);
 }
 
 void look_up_rows(const Machine& machine, const Weight& weight, std::span<const int64_t> ids,
                   Rows out) {
+  const Product& product = machine.kernels.format(weight.format->id).floats;
   const double work = 4.0 * kPanelRows * weight.columns * ids.size();
   for_each_task(machine.threads, ids.size(), work, [&](int64_t i) {
     const int64_t panel = ids[i] / kPanelRows, row = ids[i] % kPanelRows;
-    dequantize_tile(machine.kernels, *weight.format, weight.columns,
+    dequantize_tile(machine.kernels, product, *weight.format, weight.columns,
                     weight.packed + panel * panel_bytes(*weight.format, weight.columns),
                     weight.scales ? weight.scales + panel * kPanelRows : nullptr, row, row + 1,
                     out.from(i, 0));

@@ -18,9 +18,14 @@ namespace {
   const std::string where = " at index " + shape_text(position);
   TQ_CHECK(!std::isnan(bad.value), "weight must be finite, got NaN", where);
   TQ_CHECK(!std::isinf(bad.value), "weight must be finite, got ", bad.value, where);
+  std::string unlimited;
+  for (const Format& other : kFormats) {
+    if (!other.is_fpx() && other.max_weight == FLT_MAX)
+      unlimited.append(other.name).append(" and ");
+  }
   fail("weight is too large for the FP16 scales of ", format.name,
-       ", which takes magnitudes up to ", static_cast<int64_t>(max_weight(format)), ": got ",
-       bad.value, where, "; mxfp4 and the FPx formats take any finite weight");
+       ", which takes magnitudes up to ", static_cast<int64_t>(format.max_weight), ": got ",
+       bad.value, where, "; ", unlimited, "the FPx formats take any finite weight");
 }
 
 // weight: (..., out_features, in_features), with any strides.

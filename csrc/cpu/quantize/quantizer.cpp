@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <cfloat>
 #include <cmath>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "cpu/quantize/fpx.h"
@@ -46,35 +47,6 @@ float max_magnitude(const float* values, int64_t count) {
 
 }  // namespace
 
-float max_weight(const Format& format) {
-  constexpr float kHalfMax = 65504;
-  switch (format.id) {
-    case FormatId::q4_1:
-    case FormatId::q5_1:
-      return kHalfMax;
-    case FormatId::q4_0:
-      return kHalfMax * 8;
-    case FormatId::q5_0:
-      return kHalfMax * 16;
-    case FormatId::q8_0:
-    case FormatId::iq4_nl:
-      return kHalfMax * 127;
-    case FormatId::q2_k:
-      return kHalfMax * 15;
-    case FormatId::q4_k:
-    case FormatId::q5_k:
-      return kHalfMax * 63;
-    case FormatId::q3_k:
-      return kHalfMax * 31 * 4;
-    case FormatId::q6_k:
-      return kHalfMax * 127 * 32;
-    case FormatId::iq4_xs:
-      return kHalfMax * 31 * 127;
-    default:
-      return FLT_MAX;
-  }
-}
-
 Quantizer::Quantizer(const Format& format, BlockEncoder encoder, WeightView weight, uint8_t* data,
                      float* scales)
     : format_(format),
@@ -83,6 +55,11 @@ Quantizer::Quantizer(const Format& format, BlockEncoder encoder, WeightView weig
       data_(data),
       scales_(scales),
       columns_(weight.sizes[weight.dims - 1]) {
+  if (!format.has_encoder()) {
+    throw std::runtime_error(std::string(format.name) +
+                             " has no encoder, so it can only be read from existing blocks, such "
+                             "as a GGUF file's; torchqkern.info() lists the formats that have one");
+  }
   for (int d = 0; d + 1 < weight.dims; ++d) rows_ *= weight.sizes[d];
 }
 
@@ -115,7 +92,7 @@ std::optional<BadWeight> Quantizer::run(int64_t begin, int64_t end) const {
     begin *= task_rows();
     end = std::min(end * task_rows(), rows_);
   }
-  const float limit = max_weight(format_);
+  const float limit = format_.max_weight;
   std::vector<float> buffer(piece);
   float* const weights = buffer.data();
   for (int64_t i = begin; i < end; ++i) {

@@ -10,10 +10,8 @@ namespace tq {
 
 using BlockEncoder = void (*)(FormatId, const float* weights, int64_t blocks, uint8_t* data);
 
-// The largest magnitude that `format` takes: what its FP16 scales reach, whatever the sign.
-float max_weight(const Format& format);
-
-// A weight that is NaN or beyond max_weight, and its index as if the tensor were contiguous.
+// A weight that is NaN or beyond the format's max_weight, and its index as if the tensor were
+// contiguous.
 struct BadWeight {
   int64_t index;
   float value;

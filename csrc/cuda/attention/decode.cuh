@@ -66,7 +66,7 @@ class BlockCodes {
     if (format.has_table) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        constexpr ggml::Table table = ggml::kIq4;
+        constexpr ggml::Table table = ggml::layout<kTableFormat>().table;
         const uint2 found = ggml::look_up(table, nibbles[i]);
         bytes_[i] = ptx::permute(found.x, found.y, 0x6420) ^ kSigns;
         bytes_[4 + i] = ptx::permute(found.x, found.y, 0x7531) ^ kSigns;

@@ -2,10 +2,21 @@
 // no kernel is compiled once for each format, let alone for each pairing.
 #pragma once
 
-#include "cuda/formats/common/layout.h"
+#include "cuda/formats/common/layouts.h"
 #include "formats/kv_formats.h"
 
 namespace tq::cuda::attention {
+
+// The one KV format whose codes index a table, which kernels hold as constants.
+inline constexpr FormatId kTableFormat = [] {
+  FormatId found{};
+  for (const KvFormat& format : kKvFormats) {
+    if (!format.is_quantized || !ggml::layout_of(format.blocks).table.exists()) continue;
+    if (found != FormatId{}) throw "a second table needs a branch of its own in the kernels";
+    found = format.blocks;
+  }
+  return found;
+}();
 
 struct RowFormat {
   bool is_quantized;
@@ -15,7 +26,7 @@ struct RowFormat {
   int dim;
   // The rest is for blocks, which begin with an FP16 scale.
   bool has_offset;  // an FP16 after the scale
-  bool has_table;   // IQ4's
+  bool has_table;   // kTableFormat's
   int code_bits;
   int codes_at, high_bits_at;
   int zero;  // what an unsigned byte of BlockCodes is too large by
@@ -25,7 +36,7 @@ struct RowFormat {
     RowFormat row{format.is_quantized, format.dtype, format.block_bytes,
                   dim * format.block_bytes / kKvBlock, dim};
     if (!format.is_quantized) return row;
-    const ggml::Description d = ggml::describe(format.blocks);
+    const ggml::Layout d = ggml::layout_of(format.blocks);
     row.has_offset = d.has_offsets();
     row.has_table = d.table.exists();
     row.code_bits = d.code.bits();

@@ -23,7 +23,7 @@ struct Writing {
   Cache pool;
   int heads, page_size;
   int64_t pages;
-  Search search;
+  Encoding encoding;
 
   // Null for a token that is skipped.
   __device__ uint8_t* target(int64_t row) const {
@@ -85,7 +85,7 @@ __global__ void write_blocks_kernel(const __grid_constant__ Writing w) {
   for (int i = 0; i < kKvBlock; ++i)
     x[i] = ptx::shuffle(own[i % 2 + i / 16 * 2], lane / kBlockLanes * kBlockLanes + i % 16 / 2);
   uint8_t* target = run.row < w.count ? w.target(run.row) : nullptr;
-  BlockEncoder<HasTable>(w.format, w.search, x)
+  BlockEncoder<HasTable>(w.format, w.encoding, x)
       .write(own, target ? target + run.index * w.format.run_bytes : nullptr);
 }
 
@@ -93,7 +93,7 @@ void write(const Queue& queue, Writing w) {
   w.source_dtype = dtype_of(w.source);
   w.format = RowFormat::of(w.destination.format, w.destination.dim);
   w.count = w.source.count();
-  w.search = Search::of(w.destination.format);
+  w.encoding = Encoding::of(w.destination.format);
   const Grid grid = early_grid_for_items(w.count * ceil_div(w.format.dim, kKvBlock) * kBlockLanes);
   if (!w.format.is_quantized) return launch<write_floats_kernel>(queue, grid, w);
   if (w.format.has_table) return launch<write_blocks_kernel<true>>(queue, grid, w);

@@ -17,14 +17,15 @@ struct Kernels {
   void (*matmul)(const Queue&, const Matmul& m, DType dtype, int tiling);
 };
 
-const Kernels& kernels_of(const Format& format);
+// Throws for a format that has none.
+Kernels kernels_of(const Format& format);
 
 // Each width is compiled on its own, from fpx/instances.cu, so that they build in parallel.
 template <int Bits>
 Kernels fpx_kernels();
 
-// From ggml/blocks32.cu and ggml/blocks256.cu.
-template <FormatId Id>
-Kernels ggml_kernels();
+// Likewise each size of block, from ggml/instances.cu.
+template <int Block>
+Kernels ggml_kernels(FormatId id);
 
 }  // namespace tq::cuda

@@ -64,13 +64,23 @@ Matmul matmul_of(const Device& device, const Weight& weight, const Operand& x, c
 
 }  // namespace
 
-const Kernels& kernels_of(const Format& format) {
-#define TQ_GGML(name, ...) ggml_kernels<FormatId::name>(),
-#define TQ_FPX(name, e, m) fpx_kernels<1 + e + m>(),
-  static const Kernels table[] = {TQ_GGML_FORMATS(TQ_GGML) TQ_FPX_FORMATS(TQ_FPX)};
+Kernels kernels_of(const Format& format) {
+  switch (format.id) {
+#define TQ_GGML(name)  \
+  case FormatId::name: \
+    return ggml_kernels<Described<FormatId::name>::kBlock>(format.id);
+#define TQ_FPX(name, e, m) \
+  case FormatId::name:     \
+    return fpx_kernels<1 + e + m>();
+    TQ_CUDA_FORMATS(TQ_GGML)
+    TQ_FPX_FORMATS(TQ_FPX)
 #undef TQ_GGML
 #undef TQ_FPX
-  return table[static_cast<int>(format.id)];
+    default:
+      throw std::runtime_error(
+          std::string(format.name) +
+          " has no kernels for cuda; torchqkern.info() lists the devices of each format");
+  }
 }
 
 void pack(const Queue& queue, const WeightShape& shape, const uint8_t* data, uint8_t* packed) {

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "cuda/device.h"
-#include "cuda/formats/common/layout.h"
+#include "cuda/formats/common/layouts.h"
 #include "formats/formats.h"
 
 namespace tq::cuda {
@@ -33,8 +33,8 @@ constexpr int fpx_tile_bytes(int bits) { return kTileRows * kTileColumns * bits 
 
 constexpr TileBytes tile_bytes(const Format& format) {
   if (format.is_fpx()) return {fpx_tile_bytes(format.block_bits)};
-  const ggml::Description description = ggml::describe(format.id);
-  return {description.body_bytes(), description.header_bytes()};
+  const ggml::Layout layout = ggml::layout_of(format.id);
+  return {layout.body_bytes(), layout.header_bytes()};
 }
 
 // The sizes of a stack of weight matrices.

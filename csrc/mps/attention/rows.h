@@ -2,7 +2,8 @@
 // row's last 32, those past its end are zeros.
 #pragma once
 
-#include "formats/blocks32.h"
+#include "formats/common/format.h"
+#include "generated/formats.h"
 
 template <typename Element, uint kHeadDim>
 struct FloatRows {

@@ -5,7 +5,7 @@
 // the two where FP16 wants them.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/common/format.h"
 
 template <uint kExponentBits, uint kMantissaBits>
 struct Fpx {

@@ -2,7 +2,8 @@
 //
 // A simdgroup takes a row, and a lane eight adjacent weights at a time. An id outside the rows
 // gives a row of NaN.
-#include "formats/all.h"
+#include "formats/fpx.h"
+#include "generated/formats.h"
 
 typedef TQ_FORMAT Format;
 

@@ -4,7 +4,8 @@
 // padded with zeros to a multiple of 16 rows and of 32 columns; x is padded to those columns too.
 #pragma once
 
-#include "formats/all.h"
+#include "formats/fpx.h"
+#include "generated/formats.h"
 
 typedef TQ_FORMAT Format;
 typedef TQ_INPUT Input;

@@ -21,7 +21,7 @@ from torchqkern._backends.mps.shader import (
     type_code,
 )
 from torchqkern._backends.mps.trust import Kernel, Samples
-from torchqkern._backends.schemas import ops
+from torchqkern._backends.samples import sample_canonical
 from torchqkern._formats import lookup
 from torchqkern.reference.moe import ACTIVATIONS, ALPHA, activate
 
@@ -136,7 +136,7 @@ class Product(Kernel):
         is_long, block = self.tokens in _MATVEC_ROWS, lookup(self.format).block
         columns = ceil_div(1061 if is_long else 157, block) * block
         stack, rows = (2,) if self.routed else (), 9 if is_long else 21
-        data, scales = ops.quantize(randn(*stack, rows, columns), self.format)
+        data, scales = sample_canonical(randn(*stack, rows, columns), self.format)
         ids = torch.tensor([1, -1, 0, 2] + [1] * self.tokens + [0, 1] * 2) if stack else None
         inputs = self.tokens + 3 if ids is None else len(ids) // (1 if is_long else 2)
         x, bias = randn(inputs, columns, dtype=self.dtype), randn(*stack, rows, dtype=self.dtype)

@@ -19,6 +19,7 @@ from torchqkern._backends.mps.shader import (
     type_code,
 )
 from torchqkern._backends.mps.trust import Kernel, Samples
+from torchqkern._backends.samples import sample_canonical
 from torchqkern._backends.schemas import ops
 from torchqkern._formats import KV_BLOCK, KV_BLOCK_BYTES, KV_DTYPES, lookup
 
@@ -66,7 +67,7 @@ class Decode(Kernel):
     def samples(self, randn: Callable[..., Tensor]) -> Samples:
         block = lookup(self.format).block
         columns = ceil_div(301, block) * block
-        data, scales = ops.quantize(randn(16, columns), self.format)
+        data, scales = sample_canonical(randn(16, columns), self.format)
         data = padded_rows(pack(data, self.format, columns))
         yield data.view(2, 2, 4, -1), scales, None, randn(16, columns)
         for dtype in FLOAT_DTYPES[1:]:
@@ -86,9 +87,7 @@ class Write(Kernel):
         if self.format in KV_DTYPES:
             write, threads, stored = shader("attention/write_floats.metal", 2), columns, cache
         else:
-            write = shader(
-                "attention/write_blocks.metal", 1, encoder="Encode" + self.format.upper()
-            )
+            write = shader("attention/write_blocks.metal", 1, format=format_type(self.format))
             threads, stored = columns // KV_BLOCK * _SEARCH_LANES, None
         job = [*_layout(rows), *_layout(cache), columns, type_code(rows), type_code(stored)]
         job += [type_code(slots), capacity]

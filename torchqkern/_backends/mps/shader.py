@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchqkern._formats import lookup
+from torchqkern._formats import GGML, lookup
+from torchqkern._formats.source import metal_header
 
 _HERE = Path(__file__).resolve().parent
-# A wheel holds a copy of csrc/mps; an editable install reads the original.
-SOURCES = _HERE / "shaders" if (_HERE / "shaders").is_dir() else _HERE.parents[2] / "csrc" / "mps"
+_CSRC = _HERE.parents[2] / "csrc"
+# A wheel holds csrc/mps and csrc/formats in one folder; an editable install reads the originals.
+SOURCES = _HERE / "shaders" if (_HERE / "shaders").is_dir() else _CSRC / "mps"
 
 LANES = 32
 ELEMENTS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -33,6 +35,7 @@ def type_code(tensor: Tensor | None) -> int:
 
 def format_type(name: str) -> str:
     format = lookup(name)
+    format.check_backend("mps")
     return f"Fpx<{format.exponent_bits}, {format.mantissa_bits}>" if format.is_fpx else name.upper()
 
 
@@ -52,15 +55,21 @@ def check_count(count: int, name: str) -> None:
         raise RuntimeError(f"{name} may have up to {_MAX_COUNT} rows on MPS, got {count}")
 
 
-def _with_headers(name: str, seen: set[str]) -> str:
+def _read(name: str, formats: list[str]) -> str:
+    if name == "generated/formats.h":
+        return metal_header(formats)
+    return (SOURCES / name if (SOURCES / name).exists() else _CSRC / name).read_text("utf-8")
+
+
+def _with_headers(name: str, formats: list[str], seen: set[str]) -> str:
     """compile_shader takes one text. The #line marks keep the compiler's messages useful."""
     if name in seen:
         return ""
     seen.add(name)
     lines = [f'#line 1 "{name}"']
-    for number, line in enumerate((SOURCES / name).read_text("utf-8").splitlines(), 1):
+    for number, line in enumerate(_read(name, formats).splitlines(), 1):
         if header := re.fullmatch(r'#include "(.+)"', line):
-            lines += [_with_headers(header[1], seen), f'#line {number + 1} "{name}"']
+            lines += [_with_headers(header[1], formats, seen), f'#line {number + 1} "{name}"']
         else:
             lines.append("" if line == "#pragma once" else line)
     return "\n".join(lines)
@@ -81,9 +90,11 @@ class Shader:
 
     def source(self) -> str:
         lines = [f"#define TQ_{name.upper()} {value}" for name, value in self.macros.items()]
+        words = re.findall(r"\w+", " ".join(lines))
+        formats = [name for name in GGML if name.upper() in words]
         if os.environ.get("PYTORCH_MPS_FAST_MATH", "0") != "0":  # masks need NaN and infinity
             lines += ["#if __METAL_VERSION__ >= 320", "#pragma METAL fp math_mode(safe)", "#endif"]
-        return "\n".join([*lines, _with_headers(self.file, set()), ""])
+        return "\n".join([*lines, _with_headers(self.file, formats, set()), ""])
 
     @cached_property
     def _function(self) -> Any:

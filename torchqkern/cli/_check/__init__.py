@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from torchqkern._backends import cpu, cuda
-from torchqkern._formats import FPX, GGML, KV, KV_DTYPES
+from torchqkern._formats import FPX, GGML, KV, KV_DTYPES, lookup
 from torchqkern.cli._check import attention, weights
 from torchqkern.cli._check.measures import (
     BF16_ATTENTION_SLACK,
@@ -48,9 +48,11 @@ class Result:
 
 def _checks(device: torch.device) -> list[tuple[str, Check, tuple[str, ...]]]:
     """Each check of the device, with its name and its formats."""
+    held = tuple(format for format in GGML + FPX if device.type in lookup(format).backends)
+    encoded = tuple(format for format in held if lookup(format).encoder)
     return [
         *(
-            (name, check, GGML + FPX)
+            (name, check, encoded if name == "quantize" else held)
             for name, check in weights.CHECKS.items()
             if name != "quantize" or device.type == "cpu"
         ),

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchqkern import reference
 from torchqkern._backends.layout import FLOAT_DTYPES
+from torchqkern._backends.samples import sample_canonical
 from torchqkern._formats import FPX, GGML, lookup
-from torchqkern._ops.library import ops
 from torchqkern._weights.linear import linear
 from torchqkern._weights.moe import moe_ffn, moe_matmul
 from torchqkern._weights.tensor import QuantTensor, from_canonical
@@ -36,7 +36,7 @@ class _Sample:
         self.format, self.device, self.in_features = format, device, shape[-1]
         self.generator = torch.Generator().manual_seed(0)
         self.weight = self.randn(*shape)
-        self.data, self.scales = ops.quantize(self.weight, format)
+        self.data, self.scales = sample_canonical(self.weight, format)
 
     def randn(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(dtype)

@@ -113,10 +113,12 @@ struct Loops {
 }  // namespace
 
 constinit const FormatKernels kFormatKernels[] = {
-#define TQ_KERNELS(name) \
-  Loops<formats::name, kKvFormats[static_cast<int>(KvFormatId::name)].block_bytes>::kKernels,
-    TQ_KV_FORMATS(TQ_KERNELS)
-#undef TQ_KERNELS
+#define TQ_FLOATS(name) Loops<FloatFormat<DType::name>, kKvBlock * kSize<DType::name>>::kKernels,
+#define TQ_BLOCKS(name) \
+  Loops<BlockFormat<FormatId::name>, Described<FormatId::name>::kBytes>::kKernels,
+    TQ_KV_FLOAT_FORMATS(TQ_FLOATS) TQ_KV_BLOCK_FORMATS(TQ_BLOCKS)
+#undef TQ_FLOATS
+#undef TQ_BLOCKS
 };
 
 }  // namespace tq::TQ_ISA::attention

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/attention/kernels/lanes.h"
-#include "cpu/formats/iq4_nl.h"
+#include "cpu/formats/common/scheme.h"
 
 namespace tq::TQ_ISA::attention {
 
@@ -30,70 +30,33 @@ TQ_INLINE void unpack_codes(Codes codes, F32 scale, F32 offset, Floats32& out) {
   }
 }
 
-// out = (codes - zero) * scale
-TQ_INLINE void unpack_centered(Codes codes, F32 scale, float zero, Floats32& out) {
-  unpack_codes(codes, scale, scale * -zero, out);
-}
+// | scale | offset, if any | 32 fifth bits, if any | 32 nibbles or signed bytes |
+template <FormatId kId>
+struct BlockFormat {
+  using F = Described<kId>;
 
-namespace formats {
-
-using f32 = FloatFormat<DType::f32>;
-using f16 = FloatFormat<DType::f16>;
-using bf16 = FloatFormat<DType::bf16>;
-
-// | scale: FP16 | 32 signed bytes |
-struct q8_0 {
   static TQ_INLINE void unpack(const uint8_t* block, Floats32& out) {
     const F32 scale = half_at(block);
-    TQ_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
-      out[i] = convert<F32>(widen_signed(block + 2, i)) * scale;
+    if constexpr (F::kCodeBits == 8) {
+      TQ_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
+        out[i] = convert<F32>(widen_signed(block + F::kCodesAt, i)) * scale;
+      }
+    } else {
+      constexpr float kLowest = F::kHasTable ? -128 : F::kLow;  // what a code of 0 stands for
+      const F32 offset = F::kHasOffset ? half_at(block + 2) : scale * kLowest;
+      unpack_codes(unsigned_codes(block), scale, offset, out);
     }
   }
-};
 
-// | scale | 32 nibbles |
-struct q4_0 {
-  static TQ_INLINE void unpack(const uint8_t* block, Floats32& out) {
-    unpack_centered(nibbles(block + 2), half_at(block), 8, out);
+ private:
+  static TQ_INLINE Codes unsigned_codes(const uint8_t* block) {
+    const Codes low = nibbles(block + F::kCodesAt);
+    if constexpr (F::kHasTable) {
+      static constexpr ByteTable kTable = table_of([](int i) { return F::level(i) + 128; });
+      return mapped(low, kTable.bytes);
+    }
+    return F::kCodeBits == 5 ? with_fifth_bits(low, block + F::kFifthBitsAt) : low;
   }
 };
 
-// | scale | offset | 32 nibbles |
-struct q4_1 {
-  static TQ_INLINE void unpack(const uint8_t* block, Floats32& out) {
-    unpack_codes(nibbles(block + 4), half_at(block), half_at(block + 2), out);
-  }
-};
-
-// | scale | 32 fifth bits | 32 nibbles |
-struct q5_0 {
-  static TQ_INLINE void unpack(const uint8_t* block, Floats32& out) {
-    unpack_centered(with_fifth_bits(nibbles(block + 6), block + 2), half_at(block), 16, out);
-  }
-};
-
-// | scale | offset | 32 fifth bits | 32 nibbles |
-struct q5_1 {
-  static TQ_INLINE void unpack(const uint8_t* block, Floats32& out) {
-    const Codes codes = with_fifth_bits(nibbles(block + 8), block + 4);
-    unpack_codes(codes, half_at(block), half_at(block + 2), out);
-  }
-};
-
-// The levels of iq4_nl plus 128, as unsigned bytes.
-inline constexpr struct Iq4Table {
-  int8_t levels[16];
-  constexpr Iq4Table() : levels{} {
-    for (int i = 0; i < 16; ++i) levels[i] = static_cast<int8_t>(kIq4Values[i] + 128);
-  }
-} kIq4Table;
-
-// | scale | 32 nibbles, which index a table |
-struct iq4_nl {
-  static TQ_INLINE void unpack(const uint8_t* block, Floats32& out) {
-    unpack_centered(mapped(nibbles(block + 2), kIq4Table.levels), half_at(block), 128, out);
-  }
-};
-
-}  // namespace formats
 }  // namespace tq::TQ_ISA::attention

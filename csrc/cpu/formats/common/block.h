@@ -1,7 +1,8 @@
 // The view of packed bytes that format files are written against.
 //
-// A format is a struct of static members: kId, kScheme, kFields (its canonical block, field by
-// field), and functions from a Block to vectors with one row in each lane:
+// A format is a struct, derived from its description, of static members: kScheme, kFields (its
+// canonical block, field by field), and functions from a Block to vectors with one row in each
+// lane:
 //
 //   codes(b, step)          the codes of weights 4 * step to 4 * step + 3, a byte each
 //   scale(b), minimum(b)    the floats of scheme.h
@@ -9,7 +10,8 @@
 //   group_minimums(b, quad) the same for minimums, which are not negative
 //
 // It needs only those that its scheme uses. Optional `to_packed` and `to_canonical` move bits
-// within a Block, where the canonical order would be slow to unpack.
+// within a Block, where the canonical order would be slow to unpack. If its description has an
+// encoder, the file also has quantize::encode<its id>.
 #pragma once
 
 #include "cpu/formats/common/scheme.h"

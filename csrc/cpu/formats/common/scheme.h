@@ -7,6 +7,8 @@
 // not negative where there are minimums.
 #pragma once
 
+#include <cstdint>
+
 namespace tq::TQ_ISA {
 
 // Activations are quantized to ±127, never -128, so that they can be negated.
@@ -27,5 +29,17 @@ struct Scheme {
 };
 
 inline constexpr Scheme kSignedBytes{.magnitude = 128, .is_signed = true};
+
+// What `look_up` takes: a byte for each 4-bit code.
+struct ByteTable {
+  int8_t bytes[16];
+};
+
+template <class Byte>
+constexpr ByteTable table_of(Byte byte) {
+  ByteTable table{};
+  for (int code = 0; code < 16; ++code) table.bytes[code] = static_cast<int8_t>(byte(code));
+  return table;
+}
 
 }  // namespace tq::TQ_ISA

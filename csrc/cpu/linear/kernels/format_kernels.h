@@ -22,7 +22,7 @@ constexpr int field_bytes() {
 template <class F, class Pairs = BFloatPairs>
 constexpr cpu::FormatKernels format_kernels() {
   static_assert(field_bytes<F>() * kPanelRows == kPackedBytes<F>);
-  static_assert(field_bytes<F>() <= cpu::kMaxBlockBytes);
+  static_assert(F::kScheme.block == cpu::block_weights(format_of(F::kId)));
   cpu::FormatKernels kernels{.floats = float_product<F>()};
   for (int i = 0; const Fields& fields : F::kFields) kernels.fields[i++] = fields;
   if constexpr (requires { F::to_packed; }) {

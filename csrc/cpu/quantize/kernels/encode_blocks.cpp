@@ -1,4 +1,4 @@
-// Compiles the GGML encoders of cpu/quantize/ for one instruction set.
+// Compiles the encoders of cpu/formats/ for one instruction set.
 
 // Fusing multiplies and adds where the CPU can would make the bytes depend on it.
 #if defined(__clang__)
@@ -8,12 +8,13 @@
 #endif
 
 #include "cpu/quantize/kernels/encode_blocks.h"
-#include "cpu/quantize/kernels/blocks256.h"
+
+#include "cpu/quantize/kernels/blocks32.h"
+#include "generated/cpu_formats.h"
 
 namespace tq::TQ_ISA {
+namespace quantize {
 namespace {
-
-using namespace quantize;
 
 // Transposes kLanes blocks at a time into lanes and back. Spare lanes repeat the last block.
 template <FormatId Id>
@@ -36,11 +37,12 @@ void encode_all(const float* weights, int64_t blocks, uint8_t* data) {
 }
 
 }  // namespace
+}  // namespace quantize
 
 void encode_blocks(FormatId format, const float* weights, int64_t blocks, uint8_t* data) {
-#define TQ_ENCODE(name, ...) \
-  if (format == FormatId::name) encode_all<FormatId::name>(weights, blocks, data);
-  TQ_GGML_FORMATS(TQ_ENCODE)
+#define TQ_ENCODE(name) \
+  if (format == FormatId::name) quantize::encode_all<FormatId::name>(weights, blocks, data);
+  TQ_ENCODED_FORMATS(TQ_ENCODE)
 #undef TQ_ENCODE
 }
 

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "formats/search.h"
+
 namespace tq::TQ_ISA::quantize {
 
 #if defined(__AVX512F__)
@@ -16,8 +18,6 @@ inline constexpr int kLanes = 4;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-
-inline constexpr float kInfinity = __builtin_inff();
 
 inline Floats splat(float value) { return value - Floats{}; }
 inline Ints bits_of(Floats v) { return reinterpret_cast<Ints>(v); }
@@ -43,15 +43,17 @@ inline Floats with_sign_of(Floats magnitude, Floats sign) {
 // To the nearest integer, for |v| < 2^22: the sum has no bits left for a fraction.
 inline Floats round(Floats v) { return v + 0x1.8p23f - 0x1.8p23f; }
 
-// 1 / v, or 0 for a v that is far below every FP16 scale.
-inline Floats inverse_or_zero(Floats v) { return abs(v) > 0x1p-40f ? 1.0f / v : Floats{}; }
+struct Numbers {
+  using Float = Floats;
+  using Int = Ints;
 
-// The first of the values with the largest magnitude, with its sign.
-inline Floats peak_of(const Floats* values, int count) {
-  Floats peak{};
-  for (int i = 0; i < count; ++i) peak = abs(values[i]) > abs(peak) ? values[i] : peak;
-  return peak;
-}
+  static Floats splat(float value) { return quantize::splat(value); }
+  static Floats abs(Floats v) { return quantize::abs(v); }
+  static Floats min(Floats a, Floats b) { return quantize::min(a, b); }
+  static Floats max(Floats a, Floats b) { return quantize::max(a, b); }
+  static Ints one_if(Ints mask) { return -mask; }
+};
+using Search = tq::Search<Numbers>;
 
 inline constexpr float kHalfMax = 65504.0f;
 inline constexpr float kHalfMinNormal = 0x1p-14f;

@@ -1,5 +1,5 @@
-// GGML's formats as data: where a block keeps its fields, and so how large a packed tile is.
-// In all of them a weight is scale * code + offset, and a group of 16 or 32 shares the two.
+// A GGML format as data: where a block keeps its fields, and so how large a packed tile is.
+// A weight is scale * code + offset, and a group of 16 or 32 shares the two.
 #pragma once
 
 #include <cstdint>
@@ -34,25 +34,21 @@ struct Table {
   uint32_t words[4] = {};
 
   constexpr Table() = default;
-  constexpr Table(const int (&values)[16]) {
+  explicit constexpr Table(const int8_t (&values)[16]) {
     for (int i = 0; i < 16; ++i) words[i / 4] |= uint32_t(values[i] & 0xff) << 8 * (i % 4);
   }
   constexpr bool exists() const { return words[0] != 0; }
 };
 
-inline constexpr Table kIq4({-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89,
-                             113});
-inline constexpr Table kTwiceE2m1({0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12});
-
-struct Description {
+struct Layout {
   Number code;
   // FP16 numbers, or an exponent of 8 bits. With `factors` they are integers instead, which those
   // multiply, and the offset is subtracted.
   Number scale, offset;
   int factors = -1;  // the byte where a block of 256 has an FP16 for scales, then one for offsets
   int group = 32;
-  bool sixes = false;  // Q4_K's twelve bytes, which no Field describes; see scale_bit
-  Table table;
+  bool sixes = false;  // twelve bytes of 6-bit numbers, which no Field describes; see scale_bit
+  Table table{};
 
   constexpr bool has_factors() const { return factors >= 0; }
   constexpr bool has_offsets() const { return offset.bits() > 0; }
@@ -72,7 +68,7 @@ struct Description {
   // ---- A packed tile of 16 rows by 64 columns; tile.cuh has the diagram.
 
   constexpr int groups() const { return 64 / group; }
-  // Widened if a tile's scales would not be whole 16-byte chunks, which costs IQ4_XS 1.5%.
+  // Widened if a tile's scales would not be whole 16-byte chunks, as the description must say too.
   constexpr int slot_bits() const {
     return groups() * kinds() * scale.bits() % 8 ? 8 : scale.bits();
   }
@@ -85,51 +81,10 @@ struct Description {
   constexpr int header_bytes() const { return has_factors() ? 16 * 2 * kinds() : 0; }
 };
 
-constexpr Description describe(FormatId id) {
-  constexpr Number kFirstHalf{{0, 16}}, kSecondHalf{{2, 16}}, kSix{{0, 6}};
-  switch (id) {
-    case FormatId::q4_0:
-      return {.code = {{2, 4, 16}, {}, 8}, .scale = kFirstHalf};
-    case FormatId::q4_1:
-      return {.code = {{4, 4, 16}}, .scale = kFirstHalf, .offset = kSecondHalf};
-    case FormatId::q5_0:
-      return {.code = {{6, 4, 16}, {2, 1, 1}, 16}, .scale = kFirstHalf};
-    case FormatId::q5_1:
-      return {.code = {{8, 4, 16}, {4, 1, 1}}, .scale = kFirstHalf, .offset = kSecondHalf};
-    case FormatId::q8_0:
-      return {.code = {{2, 8}}, .scale = kFirstHalf};
-    case FormatId::iq4_nl:
-      return {.code = {{2, 4, 16}}, .scale = kFirstHalf, .table = kIq4};
-    case FormatId::mxfp4:
-      return {.code = {{1, 4, 16}}, .scale = {{0, 8}}, .table = kTwiceE2m1};
-    case FormatId::q2_k:
-      return {.code = {{16, 2, 32}},
-              .scale = {{0, 4, 16}},
-              .offset = {{0, 4, 16, 16}},
-              .factors = 80,
-              .group = 16};
-    case FormatId::q3_k:
-      return {.code = {{32, 2, 32}, {0, 1, 32}, 4},
-              .scale = {{96, 4, 8}, {104, 2, 4}, 32},
-              .factors = 108,
-              .group = 16};
-    case FormatId::q4_k:
-      return {.code = {{16, 4, 32}}, .scale = kSix, .offset = kSix, .factors = 0, .sixes = true};
-    case FormatId::q5_k:
-      return {.code = {{48, 4, 32}, {16, 1, 32}},
-              .scale = kSix,
-              .offset = kSix,
-              .factors = 0,
-              .sixes = true};
-    case FormatId::q6_k:
-      return {
-          .code = {{0, 4, 64}, {128, 2, 32}, 32}, .scale = {{192, 8}}, .factors = 208, .group = 16};
-    case FormatId::iq4_xs:
-      return {
-          .code = {{8, 4, 16}}, .scale = {{4, 4, 1}, {2, 2, 1}, 32}, .factors = 0, .table = kIq4};
-    default:
-      return {};
-  }
-}
+inline constexpr Number kFirstHalf{{0, 16}}, kSecondHalf{{2, 16}}, kSix{{0, 6}};
+
+// What a format's file defines.
+template <FormatId Id>
+constexpr Layout layout();
 
 }  // namespace tq::cuda::ggml

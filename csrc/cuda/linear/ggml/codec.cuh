@@ -14,8 +14,8 @@ template <FormatId Id>
 struct Codec {
   static constexpr bool kIsFpx = false;
   static constexpr TileBytes kBytes = tile_bytes(format_of(Id));
-  static constexpr int kGroup = describe(Id).group, kSteps = kGroup / 16;
-  static constexpr bool kHasOffsets = describe(Id).has_offsets();
+  static constexpr int kGroup = layout<Id>().group, kSteps = kGroup / 16;
+  static constexpr bool kHasOffsets = layout<Id>().has_offsets();
 
   // sums += tiles x, for tiles that lie one after another in shared memory.
   template <DType T, int Tiles, int TokenTiles>

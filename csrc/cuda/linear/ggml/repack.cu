@@ -8,7 +8,7 @@ namespace {
 
 struct Repacking {
   WeightShape shape;
-  Description format;
+  Layout format;
   TileBytes bytes;
   const uint8_t* source;
   uint8_t* destination;  // zeroed
@@ -25,7 +25,7 @@ struct Repacking {
 
   // The block at bit `canonical`, which is block `index` of row `row` of the strip at bit `strip`.
   __device__ void move_block(int64_t canonical, int64_t strip, int row, int index) const {
-    const Description& d = format;
+    const Layout& d = format;
     const int size = shape.format.block, low = d.code.low.width, high = d.code.high.width;
     for (int i = 0; i < size; ++i) {
       const int tile = (index * size + i) / kTileColumns,
@@ -71,8 +71,8 @@ void repack(const Queue& queue, const WeightShape& shape, const uint8_t* source,
   if (bytes == 0) return;
   check(cudaMemsetAsync(destination, 0, bytes, static_cast<cudaStream_t>(queue.stream)),
         "clearing memory");
-  const Repacking r{shape, describe(shape.format.id), tile_bytes(shape.format), source, destination,
-                    packs};
+  const Repacking r{
+      shape, layout_of(shape.format.id), tile_bytes(shape.format), source, destination, packs};
   launch<repack_kernel>(
       queue, grid_for_items(shape.matrices * shape.row_tiles() * r.blocks() * kTileRows / 2), r);
 }

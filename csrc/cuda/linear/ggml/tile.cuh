@@ -31,7 +31,7 @@ constexpr int code_bit(int width, int row, int column) {
 }
 
 // In a body, byte `byte` of a row pair's scales. Whole words come first, so that they are aligned.
-constexpr int scale_byte(const Description& d, int pair, int byte) {
+constexpr int scale_byte(const Layout& d, int pair, int byte) {
   const int whole = d.pair_scale_bytes() / 4 * 4;
   return d.code_bytes() +
          (byte < whole ? pair * whole + byte : 8 * whole + pair * 2 + byte - whole);
@@ -54,14 +54,14 @@ __device__ void load_words(uint32_t* words, const uint8_t* source) {
 // One lane's share of a tile. All indices must be known when it is compiled.
 template <FormatId Id>
 class LaneTile {
-  static constexpr Description kFormat = describe(Id);
+  static constexpr Layout kFormat = layout<Id>();
   static constexpr int kLow = kFormat.code.low.width, kHigh = kFormat.code.high.width;
   static constexpr int kScaleBytes = kFormat.pair_scale_bytes(), kKinds = kFormat.kinds();
   static constexpr uint32_t kBoth = 0x00010001;
 
  public:
   __device__ void load(const uint8_t* body, const uint8_t* header, unsigned lane) {
-    constexpr Description d = kFormat;
+    constexpr Layout d = kFormat;
     load_words<kLow>(low_, body + word_offset(kLow, lane, 0));
     if constexpr (kHigh > 0)
       load_words<kHigh>(high_, body + 128 * kLow + word_offset(kHigh, lane, 0));
@@ -77,7 +77,7 @@ class LaneTile {
   // power of two whose last place is 1, and that is subtracted, unless it is to be kept.
   template <DType T, bool KeepsPower = false>
   __device__ uint32_t pair(int index) const {
-    constexpr Description d = kFormat;
+    constexpr Layout d = kFormat;
     constexpr uint32_t kPower = (T == DType::f16 ? 0x6400 : 0x4300) * kBoth;
     uint32_t codes = low_[index * kLow / 16] >> index * kLow % 16;
     if constexpr (d.table.exists()) {
@@ -112,7 +112,7 @@ class LaneTile {
   }
 
   __device__ float number(int row, int group, bool is_offset) const {
-    constexpr Description d = kFormat;
+    constexpr Layout d = kFormat;
     const int bit = d.slot(row, group, is_offset);
     if constexpr (d.has_factors()) {
       const float factor = half_at(factors_, 16 * (row * kKinds + is_offset));

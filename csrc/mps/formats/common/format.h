@@ -6,6 +6,9 @@
 //
 //   static float2 scaling(block, unit, run)     (scale, offset)
 //   static Piece codes(block, unit, run, part)  `unit` counts within the block
+//
+// A GGML format is its name in capitals, and FPx is Fpx<exponent bits, mantissa bits>. For each
+// shader, generated/formats.h holds the descriptions and the files of those that its macros name.
 #pragma once
 
 #include "elements.h"
@@ -15,6 +18,10 @@
   static constant constexpr uint kBytes = (bytes);                \
   static constant constexpr uint kRunDistance = (run_distance);   \
   static constant constexpr bool kHasOffset = (has_offset)
+
+#define TQ_GGML_LAYOUT(name, run_distance, has_offset) \
+  typedef tq::Described<tq::FormatId::name> Described; \
+  TQ_BLOCK_LAYOUT(Described::kBlock, Described::kBytes, run_distance, has_offset)
 
 struct Piece {
   float4 low, high;
@@ -81,21 +88,6 @@ TQ_INLINE Piece centred(uint2 bytes, float zero) {
   const uint2 odd = ((bytes >> 8u) & 0x00ff00ffu) | 0x64006400u;
   return {interleaved_halves(even.x, odd.x) - (1024.0f + zero),
           interleaved_halves(even.y, odd.y) - (1024.0f + zero)};
-}
-
-// The 16 levels of IQ4 lie within 0.44 of a quartic in code - 8. FP16 has no fraction around
-// 1536, so passing through it rounds to the level, and no table is read.
-TQ_INLINE float4 iq4_levels(float4 x) {
-  float4 sum = fma(x, float4(0.0015860428f), float4(0.08183981f));
-  sum = fma(x, sum, float4(-0.016812054f));
-  sum = fma(x, sum, float4(11.43981f));
-  sum = fma(x, sum, float4(1536.0f + 1.4329897f));
-  return float4(half4(sum)) - 1536.0f;
-}
-
-TQ_INLINE Piece iq4_codes(uint2 nibbles) {
-  const Piece x = centred(nibbles, 8.0f);
-  return {iq4_levels(x.low), iq4_levels(x.high)};
 }
 
 // Two sign-magnitude codes, each with its mantissa at the top of FP16's and its sign just above

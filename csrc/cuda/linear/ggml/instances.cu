@@ -1,0 +1,36 @@
+// The kernels of the GGML formats with TQ_BLOCK weights a block.
+#include "cuda/linear/ggml/codec.cuh"
+#include "cuda/linear/ggml/repack.h"
+#include "cuda/linear/kernels.h"
+#include "cuda/linear/mma_kernel.cuh"
+#include "cuda/linear/rows_kernel.cuh"
+
+namespace tq::cuda {
+namespace {
+
+template <FormatId Id>
+Kernels kernels_if_compiled_here() {
+  using F = Described<Id>;
+  if constexpr (F::kBlock == TQ_BLOCK) {
+    using Codec = ggml::Codec<Id>;
+    static_assert(Codec::kBytes.stored() ==
+                      kTileRows * kTileColumns * F::kBytes / F::kBlock + F::kCudaTilePadding,
+                  "Python sizes a packed weight by the description's cuda_tile_padding");
+    return {ggml::pack, ggml::unpack, launch_rows<Codec>, launch_mma<Codec>};
+  } else {
+    return {};
+  }
+}
+
+}  // namespace
+
+template <>
+Kernels ggml_kernels<TQ_BLOCK>(FormatId id) {
+#define TQ_MATCH(name) \
+  if (id == FormatId::name) return kernels_if_compiled_here<FormatId::name>();
+  TQ_CUDA_FORMATS(TQ_MATCH)
+#undef TQ_MATCH
+  return {};
+}
+
+}  // namespace tq::cuda

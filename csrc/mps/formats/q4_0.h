@@ -1,0 +1,14 @@
+// q4_0: d, nibbles
+#pragma once
+
+#include "formats/common/blocks32.h"
+
+struct Q4_0 {
+  TQ_GGML_LAYOUT(q4_0, 16, false);
+  static TQ_INLINE float2 scaling(const device uchar* block, uint, uint) {
+    return float2(half_at(block), 0.0f);
+  }
+  static TQ_INLINE Piece codes(const device uchar* block, uint, uint run, uint part) {
+    return centred(nibbles_at<2>(block + 2, run, part), 8.0f);
+  }
+};

@@ -1,0 +1,14 @@
+// q5_1: d, m, fifth bits, nibbles
+#pragma once
+
+#include "formats/common/blocks32.h"
+
+struct Q5_1 {
+  TQ_GGML_LAYOUT(q5_1, 16, true);
+  static TQ_INLINE float2 scaling(const device uchar* block, uint, uint) {
+    return float2(half_at(block), half_at(block + 2));
+  }
+  static TQ_INLINE Piece codes(const device uchar* block, uint, uint run, uint part) {
+    return centred(nibbles_at<4>(block + 8, run, part) | fifth_bits(block + 4, run, part), 0.0f);
+  }
+};

@@ -1,0 +1,15 @@
+"""weight = d * q + m
+
+| d: FP16 | m: FP16 | 32 nibbles q |
+"""
+
+from ..description import LARGEST_HALF, Description, Encoder, Sweep, halves
+
+DESCRIPTION = Description(
+    number=3,
+    block=32,
+    block_bits=8 * 20,
+    exponents=halves(0, 2),
+    encoder=Encoder(LARGEST_HALF, range(16), insets=Sweep(-0.35, 0.35, 3)),
+    kv=True,
+)

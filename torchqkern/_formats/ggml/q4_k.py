@@ -1,0 +1,15 @@
+"""weight = d * s * q - m * t
+
+| d: FP16 | m: FP16 | 8 s and 8 t, 6 bits each | 256 nibbles q |
+"""
+
+from ..description import LARGEST_HALF, Description, Encoder, Sweep, halves
+
+DESCRIPTION = Description(
+    number=12,
+    block=256,
+    block_bits=8 * 144,
+    exponents=halves(0, 2),
+    fallback="q5_0",
+    encoder=Encoder(63 * LARGEST_HALF, range(16), insets=Sweep(-0.35, 0.35, 3)),
+)
