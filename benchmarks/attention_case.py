@@ -40,7 +40,8 @@ class Case:
         length = LENGTHS[phase]
         queries = length if phase == "prefill" else 1
         self.query = torch.randn(1, heads.query, queries, heads.dim, dtype=dtype)
-        self.cache = tq.KVCache(1, heads.kv, heads.dim, format, format)
+        # Plain blocks, which the peers' ops read too.
+        self.cache = tq.KVCache(1, heads.kv, heads.dim, format, format, rotate=False)
         self.cache.append(*torch.randn(2, 1, heads.kv, length, heads.dim, dtype=dtype))
         self.copies = 1 if phase == "prefill" else copies_for(self.cache.nbytes)
         self.mask = torch.full((queries, length), -torch.inf).triu_(length - queries + 1)

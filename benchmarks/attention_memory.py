@@ -16,7 +16,7 @@ HEADS, KV_HEADS, HEAD_DIM = 2, 1, 128
 def calls(length: int) -> dict[str, Callable[[], Tensor]]:
     query = torch.randn(1, HEADS, length, HEAD_DIM)
     key, value = (torch.randn(1, KV_HEADS, length, HEAD_DIM) for _ in range(2))
-    cache = tq.KVCache(1, KV_HEADS, HEAD_DIM, "q8_0", "q8_0")
+    cache = tq.KVCache(1, KV_HEADS, HEAD_DIM, "q8_0", "q8_0", rotate=False)
     cache.append(key, value)
     inputs = q, k, v = [x.detach().requires_grad_() for x in (query, key, value)]
 

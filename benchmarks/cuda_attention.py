@@ -50,10 +50,12 @@ class Case:
     def ours(self, key_format: str, value_format: str) -> tuple[Graph, int]:
         """With the bytes of its cache."""
         shape = len(self.query), self.heads.kv, self.heads.dim
-        cache = tq.KVCache(*shape, key_format, value_format, device=self.query.device)
+        cache = tq.KVCache(*shape, key_format, value_format, rotate=False, device=self.query.device)
         cache.append(*self.rows)
         caches = [copy.deepcopy(cache) for _ in range(self.copies(cache.nbytes))]
-        calls = [partial(each.attend, self.query, softcap=SOFTCAP) for each in caches]
+        options = {"is_causal": self.phase == "prefill", "enable_gqa": True, "softcap": SOFTCAP}
+        attend: Callable[..., Tensor] = tq.scaled_dot_product_attention
+        calls = [partial(attend, self.query, each.keys, each.values, **options) for each in caches]
         floats = (
             x.dequantize(torch.float32) if isinstance(x, tq.QuantTensor) else x.float()
             for x in (cache.keys, cache.values)

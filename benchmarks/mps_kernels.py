@@ -101,7 +101,8 @@ def attention(args: argparse.Namespace, dtype: torch.dtype) -> Iterator[Case]:
         for queries, keys in [(1, CONTEXT), (PROMPT, PROMPT)]:
             rows = torch.randn(2, 1, kv_heads, keys, dim, device=DEVICE, dtype=dtype)
             query = torch.randn(1, heads, queries, dim, device=DEVICE, dtype=dtype)
-            caches = [tq.KVCache(1, kv_heads, dim, format, format, device=DEVICE) for _ in range(8)]
+            layout = 1, kv_heads, dim, format, format
+            caches = [tq.KVCache(*layout, rotate=False, device=DEVICE) for _ in range(8)]
             for cache in caches:
                 cache.append(*rows)
             held = caches[0].keys, caches[0].values

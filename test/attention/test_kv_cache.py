@@ -35,7 +35,7 @@ def filled(positions=9, dim=64, *formats, **options):
 @every_kv_format
 def test_appending_in_pieces_stores_what_quantize_does(format, isa):
     key, value = randn(2, 20, 2, 64).transpose(1, 2), randn(2, 2, 20, 96)
-    cache = tq.KVCache(2, 2, 64, format, format, value_dim=96)
+    cache = tq.KVCache(2, 2, 64, format, format, value_dim=96, rotate=False)
     for pieces in zip(*(x.split([7, 1, 0, 1, 11], 2) for x in (key, value)), strict=True):
         cache.append(*pieces)
     assert len(cache) == 20
@@ -99,18 +99,19 @@ def test_the_kernel_reads_the_rows_where_they_lie(shape):
     with Spy():
         cache.attend(randn(2, 4, 1, 64))
         tq.scaled_dot_product_attention(randn(shape), cache.keys, cache.values, enable_gqa=True)
+    buffers = cache._rows.pool.key_rows, cache._rows.pool.value_rows
     assert len(pointers) > 1
-    assert all(pair == [buffer.data_ptr() for buffer in cache._buffers] for pair in pointers)
+    assert all(pair == [buffer.data_ptr() for buffer in buffers] for pair in pointers)
 
 
 @pytest.mark.parametrize("window", [None, 1, 50])
 def test_appends_copy_a_constant_number_of_rows_each(window):
     cache, row, copied = tq.KVCache(1, 1, 32, window=window), randn(1, 1, 1, 32), 0
     for _ in range(1000):
-        before = cache._buffers[0]
+        before = cache._rows.pool
         cache.append(row, row)
         held = cache.keys.shape[2]
-        copied += (held - 1) * (cache._buffers[0] is not before)
+        copied += (held - 1) * (cache._rows.pool is not before)
         assert 2 * 34 * held <= cache.nbytes <= 1.5 * 2 * 34 * held
     assert copied <= 3 * 1000
     assert (len(cache), cache.start, held) == (1000, 1000 - held, window or 1000)
@@ -125,10 +126,10 @@ def test_a_window_gives_back_the_memory_of_a_long_prompt():
 
 def test_a_reserved_capacity_is_never_moved():
     cache = tq.KVCache(2, 2, 64, capacity=30)
-    buffers = cache._buffers
+    pool = cache._rows.pool
     for _ in range(3):
         cache.append(randn(2, 2, 10, 64), randn(2, 2, 10, 64))
-    assert cache._buffers is buffers and cache.nbytes == 2 * 2 * 2 * 30 * 68
+    assert cache._rows.pool is pool and cache.nbytes == 2 * 2 * 2 * 30 * 68
 
 
 _STEPS = st.one_of(
@@ -200,7 +201,7 @@ def test_grad_modes_mix():
 
 
 def test_keys_are_a_quant_tensor():
-    keys = filled(9, 64, "Q4_1", capacity=16).keys
+    keys = filled(9, 64, "Q4_1", capacity=16, rotate=False).keys
     values = keys.dequantize()
     assert isinstance(keys, tq.QuantTensor)
     assert (keys.format, keys.nbytes) == ("q4_1", 2 * 2 * 9 * 40)

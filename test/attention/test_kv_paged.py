@@ -1,5 +1,9 @@
 """tq.PagedKVCache."""
 
+import copy
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -18,7 +22,7 @@ def small_pool(blocks):
 
 @every_kv_format
 def test_one_call_gives_each_sequence_what_its_own_cache_does(format, isa):
-    layout = {"value_dim": 64, "rotate": "values"}
+    layout = {"value_dim": 64}
     pool = tq.PagedKVCache(2, 80, format, "q4_0", max_bytes=1 << 20, block_size=8, **layout)
     ids = ["a", 7, ("b", 1)]
     caches = [tq.KVCache(1, 2, 80, format, "q4_0", **layout) for _ in ids]
@@ -26,12 +30,13 @@ def test_one_call_gives_each_sequence_what_its_own_cache_does(format, isa):
     for counts in ([70, 1, 8], None, [0, 17, 3], None):
         split = counts or [1, 1, 1]
         tensors = [randn(sum(split), *shape) for shape in [(2, 80), (2, 64), (4, 80)]]
+        tensors[0][..., 3] += 20
         pool.append(ids, *tensors[:2], counts)
         y = pool.attend(ids, tensors[2], counts, **options)
         parts = (x.transpose(0, 1)[None].split(split, 2) for x in (*tensors, y))
         for cache, key, value, query, output in zip(caches, *parts, strict=True):
             cache.append(key, value)
-            torch.testing.assert_close(output, cache.attend(query, **options), rtol=0, atol=2e-6)
+            torch.testing.assert_close(output, cache.attend(query, **options), rtol=0, atol=1e-5)
     for id, cache in zip(ids, caches, strict=True):
         for ours, theirs in zip(pool.gather(id), (cache.keys, cache.values), strict=True):
             assert_same(ours.dequantize(), theirs[0].dequantize())
@@ -104,6 +109,77 @@ def test_any_history_agrees_with_plain_tensors(steps):
         assert (pool.ids, pool.free_blocks) == (list(history), 8 - blocks(history))
         for id, rows in history.items():
             assert_same(pool.gather(id)[1], -rows.transpose(0, 1))
+
+
+def test_threads_keep_their_own_sequences():
+    pool = small_pool(4 * 50)
+
+    def work(id):
+        for _ in range(3):
+            for _ in range(50):
+                rows = torch.full((3, 1, 2), float(id))
+                pool.append([id], rows, rows)
+                assert (pool.attend([id], rows) - id).abs().max() < 1e-5
+            assert (pool.gather(id)[0] == id).all()
+            pool.crop(id, 5)
+            pool.free(id)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as workers:
+            list(workers.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert pool.free_blocks == pool.total_blocks
+
+
+def interrupted(change, line):
+    """Raises KeyboardInterrupt before that line of our code that `change` runs; tells if it did."""
+    left = [line]
+
+    def trace(frame, event, _):
+        if "torchqkern/_kv" not in frame.f_code.co_filename:
+            return None
+        left[0] -= event == "line"
+        if left[0] < 0:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        change()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+@pytest.mark.parametrize(
+    ("change", "after"),
+    [
+        (lambda p: p.append([0, 1], *randn(2, 11, 1, 2), [6, 5]), {0: 15, 1: 5}),
+        (lambda p: p.crop(0, 2), {0: 2}),
+        (lambda p: p.free(0), {}),
+    ],
+)
+def test_an_interrupt_anywhere_changes_all_or_nothing(change, after):
+    rows, first = randn(9, 1, 2), small_pool(8)
+    first.append([0], rows, rows)
+    for line in range(10_000):
+        pool = copy.deepcopy(first)
+        was_interrupted = interrupted(lambda: change(pool), line)  # noqa: B023
+        lengths = {id: pool.length(id) for id in pool.ids}
+        assert lengths in ({0: 9}, after)
+        assert pool.free_blocks == 8 - sum(-(-n // 4) for n in lengths.values())
+        pool.append(["rest"], *torch.zeros(2, 4 * pool.free_blocks, 1, 2))
+        if lengths:
+            assert_same(pool.gather(0)[0][0, :2], rows[:2, 0])
+        if not was_interrupted:
+            break
+    assert line > 10 and lengths == after
 
 
 def test_a_backward_pass_is_an_error():

@@ -348,7 +348,7 @@ class TestCasesThatBrokeOtherLibraries:
     @every_kv_format
     @pytest.mark.parametrize("dim", [80, 96, 192, 256])
     def test_head_sizes_with_a_quantized_cache(self, dim, format):
-        cache = tq.KVCache(1, 2, dim, format, format)
+        cache = tq.KVCache(1, 2, dim, format, format, rotate=False)
         value = torch.tensor([1.0, 2.0]).view(1, 2, 1, 1).expand(1, 2, 5, dim)
         cache.append(randn(1, 2, 5, dim), value)
         y = cache.attend(randn(1, 2, 5, dim), softcap=50.0)
@@ -358,7 +358,7 @@ class TestCasesThatBrokeOtherLibraries:
     def test_every_pairing_of_formats(self, format):
         query, key, value = qkv(3, 33, kv_heads=2, dim=64)
         for value_format in KV:
-            cache = tq.KVCache(2, 2, 64, format, value_format)
+            cache = tq.KVCache(2, 2, 64, format, value_format, rotate=False)
             cache.append(key, value)
             expected = dense_attention(query, stored(key, format), stored(value, value_format))
             assert_near(sdpa(query, cache.keys, cache.values, enable_gqa=True), expected)

@@ -300,28 +300,54 @@ def test_formats_and_their_shorthands(options, expected):
     cache = hf.QuantCache(transformers.LlamaConfig(num_hidden_layers=1), **options)
     rows = torch.randn(1, 1, 1, 32)
     cache.update(rows, rows, 0)
-    held = cache.layers[0].cache
-    assert (
-        (held.key_format, held.value_format) == (cache.key_format, cache.value_format) == expected
-    )
+    held = cache.layers[0].rows
+    assert (held.keys.format, held.values.format) == expected
+    assert (cache.key_format, cache.value_format) == expected
 
 
-@pytest.mark.parametrize(
-    ("formats", "rotate"),
-    [
-        (("q8_0", "f16"), False),
-        (("q8_0", "q4_0"), "values"),
-        (("iq4_nl", "iq4_nl"), "keys"),
-        (("q4_0", "q5_1"), True),
-    ],
-)
-def test_the_formats_that_gain_are_rotated(formats, rotate):
-    cache = hf.QuantCache(transformers.LlamaConfig(num_hidden_layers=1), *formats)
+@pytest.mark.parametrize("rotate", [None, False, "keys", "values"])
+def test_rotate_says_which_are_not_plain_blocks(rotate):
+    cache = hf.QuantCache(transformers.LlamaConfig(num_hidden_layers=1), rotate=rotate)
     rows = torch.randn(1, 1, 3, 64)
-    held = zip(cache.update(rows, rows, 0), formats, ("keys", "values"), strict=True)
-    for x, format, name in held:
-        is_plain = torch.equal(x.dequantize(), stored(rows, format).dequantize())
-        assert is_plain == (rotate not in (True, name))
+    for x, name in zip(cache.update(rows, rows, 0), ("keys", "values"), strict=True):
+        is_plain = torch.equal(x.dequantize(), stored(rows, "q8_0").dequantize())
+        assert is_plain == (rotate not in (None, name))
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("options", [{}, {"cache_4bit": True}], ids=["default", "4bit"])
+def test_a_large_bias_of_the_keys_costs_the_logits_nothing(options, is_fused):
+    ids, errors = prompts((0,), 48)["input_ids"], []
+    for bias in (0, 150):
+        rope = {"rope_type": "default", "rope_theta": 1e6}
+        model, eager = pair("qwen2", head_dim=128, rope_parameters=rope)
+        for layer in (*model.model.layers, *eager.model.layers):
+            layer.self_attn.k_proj.bias.view(-1, 128)[:, [62, 63, 126, 127]] = bias
+        if is_fused:
+            hf.optimize_(model)
+        cache = hf.QuantCache(model.config, **options)
+        parts = [model(part, cache=cache).logits for part in ids.split([20, 1, 1, 26], 1)]
+        errors.append(relative_error(torch.cat(parts, 1), eager(ids).logits))
+    assert errors[1] < 1.3 * errors[0]
+
+
+@pytest.mark.parametrize("earlier", [0, 9])
+def test_a_cache_that_an_interrupt_left_uneven_is_refused(earlier):
+    model, ids = small_model("gemma2"), prompts((0,))["input_ids"]
+    cache = exact_cache(model)
+    if earlier:
+        model(ids[:, :earlier], cache=cache)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    hook = model.model.layers[1].register_forward_pre_hook(interrupt)
+    with hook, pytest.raises(KeyboardInterrupt):
+        model(ids[:, earlier:10], cache=cache)
+    with pytest.raises(RuntimeError, match="a call was interrupted"):
+        model(ids[:, 10:], cache=cache)
+    cache.reset()
+    assert_same(model(ids, cache=cache).logits, model(ids, cache=exact_cache(model)).logits)
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,16 @@
 import pytest
 import torch
 import transformers
-from support import assert_near
+from backends import only
+from support import assert_near, every_kv_format
 from tiny_models import ARCHITECTURES, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchqkern as tq
-import torchqkern.hf
+from torchqkern._kv import step
+from torchqkern.hf import QuantCache, optimize_
+from torchqkern.hf._replay import Replay, cuda_graph
 
 aten = torch.ops.aten
 
@@ -39,7 +42,7 @@ class RecordedGraph(TorchDispatchMode):
     def replay(self):
         for func, args, kwargs, result in self.calls:
             for old, new in zip(*map(tree_leaves, (result, func(*args, **kwargs))), strict=True):
-                if old.data_ptr() != new.data_ptr():
+                if old is not None and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 
 
@@ -70,3 +73,169 @@ def test_one_graph_serves_every_step_of_a_static_cache(architecture, device):
         token.copy_(tokens[:, position, None])
         graph.replay()
         assert_near(logits[:, 0], expected[:, position], slack=10)
+
+
+def recorder(device, recordings):
+    def record(run):
+        recordings.append(run)
+        if device.type == "cuda":
+            return cuda_graph(run)
+        with RecordedGraph() as graph:
+            result = run()
+        return lambda: (graph.replay(), result)[1]
+
+    return record
+
+
+def sliding_model(architecture, device):
+    options = {"sliding_window": 6} if architecture in ("gemma2", "gpt_oss", "mixtral") else {}
+    model = tiny_model(architecture, **options)
+    model.set_attn_implementation("torchqkern")
+    tq.quantize_(model, "fp6")
+    return model.to(device)
+
+
+class Twins:
+    """Two caches with one prompt: one takes recorded steps, and the other ordinary ones."""
+
+    def __init__(self, model, formats=("f32", "f32"), padding=0, prompt=4):
+        self.model, self.recordings = model, []
+        self.caches = [QuantCache(model.config, *formats) for _ in range(2)]
+        self.mask = torch.ones(2, 0, dtype=torch.int64, device=model.device)
+        self.feed(prompt, padding)
+        record = recorder(model.device, self.recordings)
+        self.replay = Replay(model, self.caches[0], self.mask if padding else None, record)
+
+    def inputs(self, count, padding=0):
+        self.mask = torch.nn.functional.pad(self.mask, (0, count), value=1)
+        self.mask[0, :padding] = 0
+        positions = (self.mask.cumsum(1) - 1).clamp_min(0)[:, -count:]
+        tokens = torch.randint(256, (2, count), device=self.model.device)
+        return {"input_ids": tokens, "attention_mask": self.mask, "position_ids": positions}
+
+    def feed(self, count, padding=0):
+        inputs = self.inputs(count, padding)
+        ours, theirs = (self.model(**inputs, cache=cache).logits for cache in self.caches)
+        assert_near(ours, theirs, slack=10)
+
+    def decode(self, steps, slack=10):
+        for _ in range(steps):
+            inputs = self.inputs(1)
+            expected = self.model(**inputs, cache=self.caches[1]).logits
+            assert_near(self.replay(inputs["input_ids"]), expected, slack=slack)
+        assert self.caches[0].get_seq_length() == self.mask.shape[1]
+
+    def crop(self, count):
+        self.mask = self.mask[:, : self.mask.shape[1] - count]
+        for cache in self.caches:
+            cache.crop(-count)
+
+
+@every_kv_format
+@torch.no_grad()
+def test_one_recording_serves_every_step_in_each_format(format, device):
+    twins = Twins(sliding_model("gemma2", device), (format, format), padding=2)
+    # The window's block holds 10 rows. A last bit can move a code of the cache.
+    twins.decode(24, slack=10 if format == "f32" else 2000)
+    assert len(twins.recordings) == 1 and twins.caches[0].layers[0].rows.pool.block_size == 10
+
+
+@only(lambda backend: backend.kind == "cuda")
+@torch.no_grad()
+def test_a_recording_of_the_cuda_kernels_goes_round_its_window(backend):
+    twins = Twins(sliding_model("gemma2", torch.device("cpu")), ("q8_0", "q4_0"), 2, prompt=9)
+    twins.decode(6, slack=2000)
+    assert len(twins.recordings) == 1 and twins.caches[0].layers[0].rows.end > 10
+
+
+@pytest.mark.parametrize("padding", [0, 9])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@torch.no_grad()
+def test_growth_records_again_by_itself(architecture, padding, device, monkeypatch):
+    monkeypatch.setattr(step, "MIN_CAPACITY", 1)
+    monkeypatch.setattr(step, "_RING_STEPS", 12)
+    twins = Twins(sliding_model(architecture, device), padding=padding, prompt=11)
+    twins.decode(11)
+    assert len(twins.recordings) == 1
+    twins.decode(4)
+    assert len(twins.recordings) == 2
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@torch.no_grad()
+def test_recorded_steps_mix_with_all_else_that_a_cache_does(is_fused):
+    model = sliding_model("gemma2", torch.device("cpu"))
+    if is_fused:
+        optimize_(model)
+    twins = Twins(model, prompt=30)
+    twins.decode(13)
+    for ours, theirs in zip(*(cache.layers for cache in twins.caches), strict=True):
+        assert_near(ours.keys, theirs.keys)
+    twins.crop(1)
+    twins.decode(2)
+    assert len(twins.recordings) == 1
+    twins.feed(3)
+    twins.decode(2)
+    for cache in twins.caches:
+        cache.reorder_cache(torch.tensor([1, 1]))
+        cache.activate_past_recording()
+    twins.decode(12)
+    twins.crop(11)
+    twins.decode(2)
+    for cache in twins.caches:
+        cache.reset()
+    twins.mask = twins.mask[:, :0]
+    twins.feed(2)
+    twins.decode(2)
+
+
+@torch.no_grad()
+def test_a_mask_that_no_step_can_hold_is_refused():
+    sizes = {"attention_chunk_size": 4, "intermediate_size_mlp": 64, "num_local_experts": 2}
+    model = tiny_model("llama4_text", **sizes)
+    model.set_attn_implementation("torchqkern")
+    twins = Twins(model)
+    with pytest.raises(NotImplementedError, match="this model has another"):
+        twins.replay(torch.ones(2, 1, dtype=torch.int64))
+    twins.feed(2)
+
+
+def _kv_cache_calls():
+    rows, cache = torch.randn(1, 1, 2, 32), tq.KVCache(1, 1, 32, capacity=8)
+    cache.append(rows, rows)
+    return lambda: cache.append(rows, rows), lambda: cache.attend(rows)
+
+
+def _paged_calls():
+    rows, pool = torch.randn(2, 1, 32), tq.PagedKVCache(1, 32, max_bytes=1 << 14)
+    pool.append([0], rows, rows)
+    return lambda: pool.append([0], rows, rows), lambda: pool.attend([0], rows)
+
+
+def _model_calls(make_cache, implementation="torchqkern"):
+    model = sliding_model("gemma2", torch.device("cpu"))
+    model.set_attn_implementation(implementation)
+    cache, token = make_cache(model.config), torch.ones(1, 1, dtype=torch.int64)
+    model(token, cache=cache)
+    return [lambda: model(token, cache=cache)]
+
+
+@pytest.mark.parametrize(
+    "make_calls",
+    [
+        _kv_cache_calls,
+        _paged_calls,
+        lambda: _model_calls(QuantCache),
+        lambda: _model_calls(lambda config: QuantCache(config, "f32", "f32"), "eager"),
+        lambda: _model_calls(lambda config: transformers.StaticCache(config, 12)),
+        lambda: _model_calls(lambda config: transformers.DynamicCache(config=config)),
+    ],
+)
+@torch.no_grad()
+def test_capturing_a_position_that_the_host_counts_is_refused(make_calls, monkeypatch):
+    calls = make_calls()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    for call in calls:
+        with pytest.raises(RuntimeError, match="counts its positions on the host"):
+            call()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from gguf_files import MODELS, small_model
 from peft import LoraConfig, get_peft_model
-from support import assert_same, threads
+from support import assert_same, every_dtype, threads
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import torchqkern as tq
 from torchqkern.cli._check import relative_error
 from torchqkern.hf import QuantCache, optimize_
+from torchqkern.hf._mask import Pattern
 from torchqkern.hf.decoder import fused as fused_layer
 
 IDS = torch.arange(3, 43).view(2, 20)
@@ -29,8 +30,8 @@ def _no_grad():
 @pytest.fixture
 def fused_calls(monkeypatch):
     """Gains an item each time a layer takes the fused pass."""
-    calls, run = [], fused_layer.Plan.run
-    monkeypatch.setattr(fused_layer.Plan, "run", lambda *a: calls.append(1) or run(*a))
+    calls, run = [], fused_layer.FusedLayer.run
+    monkeypatch.setattr(fused_layer.FusedLayer, "run", lambda *a: calls.append(1) or run(*a))
     return calls
 
 
@@ -98,9 +99,10 @@ def test_generation_with_left_padding(model_type, quant_cache, beams, fused_call
     assert len(fused_calls) == 8 * 2
 
 
-@pytest.mark.parametrize("formats", [("q8_0", "f16"), ("q4_0", "q5_1")])
-def test_a_quantized_cache_slides_and_crops_as_under_the_stock_layers(formats):
-    stock, fast = pair("gemma2", sliding_window=4)
+@pytest.mark.parametrize("head_dim", [16, 32])  # the first is padded
+@pytest.mark.parametrize("formats", [("q8_0", "f16"), ("q4_0", "q5_1"), ("bf16", "q4_1")])
+def test_a_quantized_cache_slides_and_crops_as_under_the_stock_layers(formats, head_dim):
+    stock, fast = pair("gemma2", sliding_window=4, head_dim=head_dim)
     stock.set_attn_implementation("torchqkern")
     logits = []
     for model in (stock, fast):
@@ -117,9 +119,9 @@ def test_a_quantized_cache_slides_and_crops_as_under_the_stock_layers(formats):
 def test_quantized_halves_are_one_call_each(model_type):
     _, fast = pair(model_type, "q4_0")
     fast(IDS)
-    plan = fast.model.layers[0].forward.plan
-    assert plan.before is not None
-    assert (plan.after is None) == (model_type == "qwen2_moe")  # for its shared expert
+    fused = fast.model.layers[0].forward.fused
+    assert fused.before is not None
+    assert (fused.after is None) == (model_type == "qwen2_moe")  # for its shared expert
 
 
 def test_changes_after_the_first_call_are_followed():
@@ -143,8 +145,26 @@ def test_quantizing_after_the_first_call_makes_the_halves_one_call_each(model_ty
     fast(IDS)
     tq.quantize_(fast, "q4_0")
     fast(IDS)
-    plan = fast.model.layers[0].forward.plan
-    assert plan.before is not None and plan.after is not None
+    fused = fast.model.layers[0].forward.fused
+    assert fused.before is not None and fused.after is not None
+
+
+@every_dtype
+@pytest.mark.parametrize("softcap", [0.0, 5.0])
+def test_the_fused_step_of_a_cache_is_the_caches_own(dtype, softcap, isa):
+    _, fast = pair(head_dim=64)
+    fast(IDS)
+    fused = fast.model.layers[0].forward.fused
+    fused.logits = 0.1, softcap
+    query, key, value = (torch.randn(2, heads, 12, 64).to(dtype) for heads in (4, 2, 2))
+    key[..., 5] += 30
+    key[..., 9] *= 30
+    ours, plain = QuantCache(fast.config, "q5_0", "q4_0"), tq.KVCache(2, 2, 64, "q5_0", "q4_0")
+    for part in zip(*(x.split([8, 1, 3], 2) for x in (query, key, value)), strict=True):
+        y = fused._attend([x.contiguous() for x in part], Pattern(None, "lower_right"), ours, {})
+        plain.append(*part[1:])
+        torch.testing.assert_close(y, plain.attend(part[0], scale=0.1, softcap=softcap))
+    assert_same(ours.layers[0].keys.dequantize(), plain.keys.dequantize())
 
 
 def test_a_cache_of_another_batch_size_is_refused_and_kept():
@@ -166,17 +186,18 @@ def test_empty_input(shape):
 def test_the_private_ops_refuse_parts_that_do_not_fit():
     _, fast = pair("mixtral", "q4_0")
     fast(IDS)
-    tensors, settings, formats = fast.model.layers[0].forward.plan.after
+    tensors, parts = fast.model.layers[0].forward.fused.after
     x, attended = torch.randn(1, 2, 64), torch.randn(1, 4, 2, 16)
     after = torch.ops._torchqkern.after_attention
-    assert after(x, attended, tensors, settings, formats).shape == x.shape
-    wrong = [(tensors[:i] + tensors[i + 1 :], settings, formats) for i in range(len(tensors))]
-    wrong += [(tensors, settings[:-1], formats), (tensors, settings, "q8_0 " * 3)]
-    sizes = (settings > 2).nonzero()[:, 0]
-    wrong += [(tensors, settings.index_fill(0, i, 128 * 3), formats) for i in sizes]
-    for parts in wrong:
-        with pytest.raises(RuntimeError, match=r"must|too few"):
-            after(x, attended, *parts)
+    assert after(x, attended, tensors, parts).shape == x.shape
+    wrong = [(tensors[:i] + tensors[i + 1 :], parts) for i in range(len(tensors))]
+    wrong.append((tensors, parts[:-1]))
+    words = parts.view(torch.int64)
+    sizes = ((words > 2) & (words < 1000)).nonzero()[:, 0]
+    wrong += [(tensors, words.index_fill(0, i, 128 * 3).view(torch.uint8)) for i in sizes]
+    for arguments in wrong:
+        with pytest.raises(RuntimeError, match="must"):
+            after(x, attended, *arguments)
 
 
 def test_any_thread_count_gives_the_same_bits():
@@ -196,16 +217,47 @@ def test_a_nan_stays_in_its_sequence():
     assert logits[0].isnan().all() and logits[1].isfinite().all()
 
 
-def test_weights_loaded_later_are_used(fused_calls):
-    _, fast = pair("granitemoe")
+@pytest.fixture(params=[False, True], ids=["set", "swapped"])
+def conversion(request):
+    torch.__future__.set_swap_module_params_on_conversion(request.param)
+    yield
+    torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granitemoe"])
+def test_weights_loaded_later_are_used(model_type, conversion, fused_calls):
+    _, fast = pair(model_type)
     for assign in (False, True):
         fast(IDS)
-        other, _ = pair("granitemoe")
+        other, _ = pair(model_type)
+        for weight in (p for p in other.parameters() if isinstance(p, tq.QuantTensor)):
+            weight.copy_(weight.dequantize().roll(1 + assign, -1))
         for weight in (p for p in other.parameters() if p.dim() == 1):
             weight.normal_()
         fast.load_state_dict(other.state_dict(), assign=assign)
         assert_agree(fast, other)
     assert len(fused_calls) == 8
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m, new: torch.utils.swap_tensors(m.weight, new),
+        lambda m, new: setattr(m.weight, "data", new),
+        lambda m, new: vars(m).update(_parameters=m._parameters | {"weight": new}),
+        lambda m, new: setattr(
+            m, "__dict__", vars(m) | {"_parameters": {"weight": new, "bias": None}}
+        ),
+    ],
+)
+def test_a_weight_replaced_in_any_way_is_used(change):
+    stock, fast = pair()
+    before = fast(IDS).logits
+    for model in (stock, fast):
+        module = model.model.layers[0].mlp.up_proj
+        change(module, nn.Parameter(tq.quantize(-module.weight.dequantize(), "fp6"), False))
+    assert_agree(fast, stock)
+    assert relative_error(fast(IDS).logits, before) > 0.05
 
 
 @pytest.mark.parametrize("part", ["input_layernorm", "self_attn", "mlp.act_fn", "mlp.up_proj"])

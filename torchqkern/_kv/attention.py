@@ -3,15 +3,17 @@
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchqkern._formats import KV_BLOCK_BYTES, KV_DTYPES
+from torchqkern._kv import balance as balancing
 from torchqkern._kv.broadcast import broadcast
-from torchqkern._kv.encoding import Encoding, check_device, integer
+from torchqkern._kv.checks import check_device, integer
+from torchqkern._kv.encoding import Encoding
 from torchqkern._kv.tensor import KVTensor
 from torchqkern._ops import attention as kernels
 from torchqkern._weights.tensor import FUNCTION_HANDLERS, QuantTensor, check_plain
@@ -51,15 +53,24 @@ def check_extras(mask: Tensor | None, sinks: Tensor | None) -> None:
         check_plain(sinks, "sinks")
 
 
-def logit_options(head_dim: int, scale: float | None, softcap: float | None) -> tuple[float, float]:
-    """(scale, softcap) as the ops take them."""
+class Logits(NamedTuple):
+    """As the ops take them."""
+
+    sinks: Tensor | None
+    scale: float
+    softcap: float
+
+
+def logit_options(
+    head_dim: int, scale: float | None, softcap: float | None, sinks: Tensor | None = None
+) -> Logits:
     scale = 1 / math.sqrt(max(head_dim, 1)) if scale is None else _number(scale, "scale")
     softcap = 0.0 if softcap is None else _number(softcap, "softcap")
     if not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be a finite number or None, got {scale}")
     if not 0 <= softcap < math.inf:
         raise ValueError(f"softcap must be finite and positive, or 0 or None; got {softcap}")
-    return scale, softcap
+    return Logits(sinks, scale, softcap)
 
 
 def check_head_dim(query: Tensor, keys: Encoding) -> None:
@@ -69,30 +80,87 @@ def check_head_dim(query: Tensor, keys: Encoding) -> None:
         )
 
 
-def encoded(
-    op: Callable[..., Any],
+def _check_balance(query: Tensor, balance: Tensor) -> None:
+    """It meets the query before the op can check the keys that it belongs to."""
+    if len(balance) not in (1, len(query)) or query.shape[1] % balance.shape[1]:
+        raise ValueError(
+            f"query must have the keys' batch size, {len(balance)}, and a multiple of their "
+            f"{balance.shape[1]} heads; got shape {tuple(query.shape)}"
+        )
+
+
+def _in_coordinates(
+    run: Callable[[Tensor, Tensor | None], Tensor],
+    query: Tensor,
+    keys: Encoding,
+    values: Encoding,
+    logits: Logits,
+) -> Tensor:
+    """Calls run(query, logit_offsets) with a query that meets the stored keys."""
+    # A rotation could overflow FP16. But on CUDA an FP32 query would leave the tensor cores.
+    is_widened = query.dtype == torch.float16 and (keys.rotation or values.rotation)
+    is_widened = is_widened and not query.is_cuda
+    query, offsets = query.float() if is_widened else query, None
+    if keys.balance is not None:
+        _check_balance(query, keys.balance)
+        is_seen = logits.softcap != 0 or logits.sinks is not None
+        query, offsets = balancing.meet(query, keys.balance, is_seen)
+    turned = keys.turn(query)
+    output = values.turn_back(run(turned.to(query.dtype) if keys.rotation else turned, offsets))
+    return output.half() if is_widened and output.dtype == torch.float32 else output
+
+
+def attend_dense(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     keys: Encoding,
     values: Encoding,
-    *rest: Any,
+    mask: Tensor | None,
+    logits: Logits,
+    causal: str,
+    window: int,
 ) -> Tensor:
-    """Runs an attention op on stored rows, in the coordinates of their encodings."""
-    if (keys.rotation or values.rotation) and query.dtype == torch.float16:  # could overflow
-        if query.is_cuda:  # where an FP32 query would leave the tensor cores
-            rotated = keys.apply(query).half()
-            return values.undo(op(rotated, key, value, keys.format, values.format, *rest)[0])
-        output = encoded(op, query.float(), key, value, keys, values, *rest)
-        return output.half() if output.dtype == torch.float32 else output  # else autocast chose
-    return values.undo(op(keys.apply(query), key, value, keys.format, values.format, *rest)[0])
+    """The op `attention`, on rows that are stored in these encodings."""
+    rest = key, value, keys.format, values.format, mask, *logits, causal, window
+    if not (keys.padding or keys.rotation or values.padding or values.rotation):
+        return kernels.attention(query, *rest, None)[0]  # type: ignore[no-any-return]
+    return _in_coordinates(
+        lambda query, offsets: kernels.attention(query, *rest, offsets)[0],
+        *(query, keys, values, logits),
+    )
+
+
+def attend_paged(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keys: Encoding,
+    values: Encoding,
+    block_table: Tensor,
+    query_starts: Tensor,
+    key_lengths: Tensor,
+    key_mask: Tensor | None,
+    logits: Logits,
+    window: int,
+) -> Tensor:
+    """The op `paged_attention`, likewise."""
+    rest = key, value, keys.format, values.format, block_table, query_starts, key_lengths, *logits
+    return _in_coordinates(
+        lambda query, offsets: kernels.paged_attention(query, *rest, window, key_mask, offsets)[0],
+        *(query, keys, values, logits),
+    )
 
 
 def _stored(x: Tensor, name: str) -> tuple[Tensor, Encoding]:
     """The rows of a key or value, and their encoding."""
     if type(x) is not Tensor:
         if isinstance(x, KVTensor):
-            return x._rows, x._encoding
+            balance = x._balance
+            if balance is None or (name == "key" and balance.shape[-2] == 1 and balance.numel()):
+                return x._rows, x._encoding.with_balance(balance)
+            # A cache's keys in the place of values, or with their heads in that of positions.
+            return x.dequantize(torch.float32), Encoding("f32", x.shape[-1])
         if isinstance(x, QuantTensor):
             if x.format not in KV_BLOCK_BYTES:
                 raise ValueError(
@@ -121,14 +189,13 @@ def _composite(
     keys: Encoding,
     values: Encoding,
     mask: Tensor | None,
-    sinks: Tensor | None,
-    scale: float,
-    softcap: float,
+    options: Logits,
     causal: str,
     window: int,
     dropout_p: float,
 ) -> Tensor:
     """Plain torch, which holds all the logits: for dropout and for float64."""
+    sinks, scale, softcap = options
     kernels.check_operands(query, key, value, keys.head_dim, mask, sinks)
     dtype, device_type = query.dtype, "cpu" if query.is_meta else query.device.type
     if not query.is_meta and torch.is_autocast_enabled(device_type) and dtype != torch.float64:
@@ -168,19 +235,24 @@ def attend(
         raise TypeError(f"query must be float64 if key or value is, got {query.dtype}")
     check_extras(mask, sinks)
     window = 0 if window is None else integer(window, "window", 1)
-    options = (sinks, *logit_options(keys.head_dim, scale, softcap), causal, window)
+    options = logit_options(keys.head_dim, scale, softcap, sinks), causal, window
 
     # Quoted, or the annotations would be evaluated at every call.
-    def attend_4d(q: Tensor, k: Tensor, v: Tensor, mask: "Tensor | None" = None) -> Tensor:
+    def attend_4d(
+        q: Tensor, k: Tensor, v: Tensor, mask: "Tensor | None", balance: "Tensor | None"
+    ) -> Tensor:
+        if balance is not None and balance.shape[1] not in (1, k.shape[1]):
+            balance = balance.repeat_interleave(k.shape[1] // balance.shape[1], 1)
+        own = keys if balance is keys.balance else keys.with_balance(balance)
         if dropout_p > 0 or is_double:
-            return _composite(q, k, v, keys, values, mask, *options, dropout_p)
-        return encoded(kernels.attention, q, k, v, keys, values, mask, *options)
+            return _composite(q, k, v, own, values, mask, *options, dropout_p)
+        return attend_dense(q, k, v, own, values, mask, *options)
 
     q, k, v = query.shape, key.shape, value.shape
     is_4d = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]
     if is_4d and (q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0)):
-        return attend_4d(query, key, value, mask)
-    return broadcast(attend_4d, query, key, value, mask, enable_gqa)
+        return attend_4d(query, key, value, mask, keys.balance)
+    return broadcast(attend_4d, query, key, value, mask, keys.balance, enable_gqa)
 
 
 def _is_causal_bias(mask: Tensor | None) -> bool:

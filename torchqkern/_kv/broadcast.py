@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,19 +36,25 @@ def _match_heads(
 
 
 def _over_batches(
-    attend: Callable[..., Tensor], batch: tuple[int, ...], operands: list[Tensor]
+    attend: Callable[..., Tensor], batch: tuple[int, ...], operands: list[Any]
 ) -> Tensor:
-    """Calls `attend` on 4-D views of operands whose leading sizes broadcast to `batch`."""
+    """Calls `attend` on 4-D views of operands whose leading sizes broadcast to `batch`.
+
+    Those after the first three may be None.
+    """
     count = math.prod(batch)
-    sizes = [math.prod(x.shape[:-3]) for x in operands]
+    sizes = [math.prod(x.shape[:-3]) for x in operands if x is not None]
     if count == 0 or all(size == count or size == 1 for size in sizes):
         flat = [x.expand(*batch, -1, -1, -1).reshape(count, *x.shape[-3:]) for x in operands[:3]]
         # A mask keeps its own size, so that its gradient does too.
-        flat += [x.flatten(0, -4)[:count] for x in operands[3:]]
+        flat += [x if x is None else x.flatten(0, -4)[:count] for x in operands[3:]]
         output = attend(*flat)
         return output.view(*batch, *output.shape[1:])
     # One stride cannot walk an operand that is shared along only some of the dimensions.
-    parts = [[x[i if x.shape[0] > 1 else 0] for x in operands] for i in range(batch[0])]
+    parts = [
+        [x if x is None else x[i if x.shape[0] > 1 else 0] for x in operands]
+        for i in range(batch[0])
+    ]
     return torch.stack([_over_batches(attend, batch[1:], part) for part in parts])
 
 
@@ -57,15 +64,19 @@ def broadcast(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
+    balance: Tensor | None,
     enable_gqa: bool,
 ) -> Tensor:
-    given = [query, key, value] if mask is None else [query, key, value, mask]
+    """`balance` has the key's leading sizes."""
+    given: list[Any] = [query, key, value, mask, balance]
     rank = max(query.dim(), key.dim(), value.dim())
-    operands = [x[(None,) * (max(rank, 4) - x.dim())] for x in given]
+    operands: list[Any] = [x if x is None else x[(None,) * (max(rank, 4) - x.dim())] for x in given]
     batch = list(operands[0].shape[:-3])
     for x in operands[1:3]:
         batch = [b if a == 1 else a for a, b in zip(batch, x.shape[:-3], strict=True)]
     for name, x, original in zip(("query", "key", "value", "attn_mask"), operands, given):  # noqa: B905
+        if x is None:
+            continue
         sizes = zip(x.shape[:-3], batch, strict=False)
         if original.dim() > rank or not all(n == size or n == 1 for n, size in sizes):
             raise ValueError(

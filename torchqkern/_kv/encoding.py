@@ -1,7 +1,5 @@
-"""How a head's keys or values become stored rows: padded, perhaps rotated, then encoded."""
+"""How a head's keys or values become stored rows: balanced, padded, rotated, then encoded."""
 
-import operator
-import warnings
 from typing import NamedTuple
 
 import torch
@@ -9,8 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchqkern._formats import KV_BLOCK, KV_BLOCK_BYTES, KV_DTYPES, MAX_HEAD_DIM, kv_name
+from torchqkern._kv import balance as balancing
+from torchqkern._kv.checks import integer
 from torchqkern._ops import attention as kernels
-from torchqkern._weights.tensor import check_dtype, check_plain
+
+Rotate = bool | str | None
 
 
 class Encoding(NamedTuple):
@@ -20,6 +21,7 @@ class Encoding(NamedTuple):
     head_dim: int
     padding: int = 0  # zeros that fill the last block
     rotation: int = 0  # the size of the Hadamard blocks; 0 for none
+    balance: Tensor | None = None  # of rotated keys, once there are some; see balance.py
 
     @property
     def row_dtype(self) -> torch.dtype:
@@ -35,43 +37,40 @@ class Encoding(NamedTuple):
     def row_bytes(self) -> int:
         return self.row_size * self.row_dtype.itemsize
 
-    def apply(self, x: Tensor) -> Tensor:
-        """(..., head_dim) in the coordinates of the stored rows."""
+    def with_balance(self, balance: Tensor | None) -> "Encoding":
+        return Encoding(self.format, self.head_dim, self.padding, self.rotation, balance)
+
+    def turn(self, x: Tensor) -> Tensor:
+        """(..., head_dim), padded and rotated."""
         if self.padding:
             x = F.pad(x, (0, self.padding))
         if self.rotation:  # which can gather more in one value than FP16 holds
             x = kernels.hadamard(x.float() if x.dtype == torch.float16 else x, self.rotation)
         return x
 
-    def undo(self, x: Tensor) -> Tensor:
+    def turn_back(self, x: Tensor) -> Tensor:
         if self.rotation:
             x = kernels.hadamard(x, self.rotation)
         return x[..., : self.head_dim].contiguous() if self.padding else x
+
+    def prepare(self, x: Tensor) -> Tensor:
+        """Keys or values as the floats that are encoded."""
+        return self.turn(x if self.balance is None else balancing.apply(x, self.balance))
 
     def decode(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         if self.format in KV_DTYPES:
             return rows.to(dtype)
         direct = not self.rotation and dtype != torch.float64
-        values = kernels.kv_read(rows, self.format, dtype if direct else torch.float32)
-        return self.undo(values).to(dtype)
+        x = self.turn_back(kernels.kv_read(rows, self.format, dtype if direct else torch.float32))
+        return (x if self.balance is None else balancing.undo(x, self.balance)).to(dtype)
 
 
-def integer(value: int, name: str, least: int | None = None, most: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    value = value if isinstance(value, int) else operator.index(value)
-    if (least is not None and value < least) or (most is not None and value > most):
-        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise ValueError(f"{name} must be {bounds}, got {value}")
-    return value
-
-
-def rotated(rotate: bool | str, key_format: str, value_format: str) -> tuple[bool, bool]:
+def rotated(rotate: Rotate, key_format: str, value_format: str) -> tuple[bool, bool]:
     """Whether `rotate` asks for the keys, and for the values. Floats gain nothing by it."""
-    if not isinstance(rotate, bool) and rotate not in ("keys", "values"):
-        raise ValueError(f"rotate must be True, False, 'keys' or 'values', got {rotate!r}")
-    keys = rotate in (True, "keys") and key_format not in KV_DTYPES
-    values = rotate in (True, "values") and value_format not in KV_DTYPES
+    if not isinstance(rotate, bool) and rotate not in (None, "keys", "values"):
+        raise ValueError(f"rotate must be True, False, 'keys', 'values' or None, got {rotate!r}")
+    keys = rotate in (None, True, "keys") and key_format not in KV_DTYPES
+    values = rotate in (None, True, "values") and value_format not in KV_DTYPES
     if rotate and not keys and not values:
         raise ValueError(
             f"rotate={rotate!r} needs a quantized format, got {key_format} keys and "
@@ -85,7 +84,7 @@ def encodings(
     value_dim: int | None,
     key_format: str | int,
     value_format: str | int,
-    rotate: bool | str,
+    rotate: Rotate,
 ) -> tuple[Encoding, Encoding]:
     """Those of a cache's keys and values, from the arguments of its constructor."""
 
@@ -98,40 +97,3 @@ def encodings(
     formats = kv_name(key_format, "key_format"), kv_name(value_format, "value_format")
     keys, values = rotated(rotate, *formats)
     return encoding(formats[0], head_dim, keys), encoding(formats[1], value_dim, values)
-
-
-def check_device(device: torch.device, name: str) -> None:
-    if device.type not in ("cpu", "cuda", "mps", "meta"):
-        raise ValueError(
-            f"{name} must be on cpu, cuda or mps, got {device}: torchqkern's attention has no "
-            "kernel there"
-        )
-
-
-def cache_device(device: torch.device | str | int) -> torch.device:
-    if not isinstance(device, torch.device | str | int):
-        raise TypeError(f"device must be a torch.device or a name such as 'cuda', got {device!r}")
-    device = torch.device(device)
-    check_device(device, "a cache")
-    return device
-
-
-def check_floats(x: Tensor, name: str, stored: Tensor) -> None:
-    """What a cache that holds `stored` asks of the keys, values and queries that it is given."""
-    if type(x) is not Tensor:
-        check_plain(x, name)
-    check_dtype(x.dtype, name)
-    if not (x.is_cpu and stored.is_cpu) and x.device != stored.device:
-        raise ValueError(
-            f"{name} must be on the cache's device, {stored.device}; got {x.device}. A cache's "
-            "constructor takes its device"
-        )
-
-
-def warn_of_lost_gradients() -> None:
-    if torch.is_grad_enabled():
-        warnings.warn(
-            "no gradient flows to keys and values through a cache: run under torch.no_grad(), or "
-            "train without the cache",
-            stacklevel=2,
-        )

@@ -1,51 +1,21 @@
 """PagedKVCache: sequences of any lengths that share one pool of blocks."""
 
-from array import array
+import threading
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchqkern._kv.attention import check_extras, check_head_dim, encoded, logit_options
-from torchqkern._kv.cache import allocate
-from torchqkern._kv.encoding import (
-    cache_device,
-    check_floats,
-    encodings,
-    integer,
-    warn_of_lost_gradients,
-)
+from torchqkern._kv import balance as balancing
+from torchqkern._kv.attention import check_extras, check_head_dim, logit_options
+from torchqkern._kv.blocks import BlockTable, CacheFullError, on_device
+from torchqkern._kv.checks import cache_device, check_floats, integer, refuse_capture, untracked
+from torchqkern._kv.encoding import Rotate, encodings
+from torchqkern._kv.pool import Pool
 from torchqkern._kv.tensor import view
-from torchqkern._ops import attention as kernels
 
-
-class CacheFullError(RuntimeError):
-    """A PagedKVCache has too few free blocks for an append, and is unchanged."""
-
-
-@dataclass
-class _Sequence:
-    length: int = 0
-    blocks: array = field(default_factory=lambda: array("q"))
-
-
-def _tensor(numbers: array, device: torch.device) -> Tensor:
-    """Many times faster than torch.tensor on a list."""
-    if not numbers:
-        return torch.empty(0, dtype=torch.int64, device=device)
-    tensor = torch.frombuffer(numbers, dtype=torch.int64)
-    if device.type == "cpu":
-        return tensor
-    if device.type != "cuda":
-        return tensor.to(device)
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "a PagedKVCache keeps its block tables on the host, so a CUDA graph cannot capture it; "
-            "capture the ops kv_write_slots and paged_attention, with tables of your own"
-        )
-    return tensor.pin_memory().to(device, non_blocking=True)  # a plain copy would wait for the GPU
+__all__ = ["CacheFullError", "PagedKVCache"]
 
 
 def _counts(ids: Sequence[Hashable], counts: Sequence[int] | None, tokens: int) -> list[int]:
@@ -69,11 +39,19 @@ def _counts(ids: Sequence[Hashable], counts: Sequence[int] | None, tokens: int) 
     return counts
 
 
+def _for_each_token(balances: list[Tensor | None], counts: list[int]) -> Tensor | None:
+    """From each sequence's (1, kv_heads, size). A sequence with no token may have none."""
+    pairs = zip(balances, counts, strict=True)
+    parts = [balance.expand(n, -1, -1) for balance, n in pairs if balance is not None]
+    return torch.cat(parts) if len(parts) > 1 else next(iter(parts), None)
+
+
 class PagedKVCache:
     """Keys and values in blocks of `block_size` positions, from a pool of at most `max_bytes`.
 
     A sequence is named by any hashable id, and begins with its first append. The tokens of
     several sequences lie one after another along the first dimension: counts[i] for ids[i].
+    Threads may share it, and take turns.
     """
 
     def __init__(
@@ -86,73 +64,79 @@ class PagedKVCache:
         max_bytes: int,
         block_size: int = 32,
         value_dim: int | None = None,
-        rotate: bool | str = False,
+        rotate: Rotate = None,
         device: torch.device | str | int = "cpu",
     ) -> None:
-        self._encodings = encodings(head_dim, value_dim, key_format, value_format, rotate)
-        self._block_size = integer(block_size, "block_size", 1)
-        block = integer(kv_heads, "kv_heads", 1), self._block_size
-        block_bytes = block[0] * block[1] * sum(e.row_bytes for e in self._encodings)
-        count = integer(max_bytes, "max_bytes", block_bytes) // block_bytes
-        device = cache_device(device)
-        self._pools = [
-            allocate(count, *block, e.row_size, dtype=e.row_dtype, device=device)
-            for e in self._encodings
-        ]
-        # A stack: a freed block is the next to be used, so untouched pages stay untouched.
-        self._free = array("q", range(count - 1, -1, -1))
-        self._sequences: dict[Hashable, _Sequence] = {}
+        pair = encodings(head_dim, value_dim, key_format, value_format, rotate)
+        size, heads = integer(block_size, "block_size", 1), integer(kv_heads, "kv_heads", 1)
+        block_bytes = heads * size * sum(encoding.row_bytes for encoding in pair)
+        blocks = integer(max_bytes, "max_bytes", block_bytes) // block_bytes
+        self._pool = Pool(pair, blocks, heads, size, cache_device(device))
+        self._table = BlockTable(blocks, size, self._pool.device)
+        self._balances: dict[Hashable, Tensor] = {}
         self._dtype = torch.float32  # that of the last append; the QuantTensors take it
+        self._lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
     def __contains__(self, id: Hashable) -> bool:
-        return id in self._sequences
+        return id in self._table.entries
 
     def __repr__(self) -> str:
-        keys, values = self._encodings
+        keys, values = self._pool.keys, self._pool.values
         return (
             f"PagedKVCache(key_format={keys.format!r}, value_format={values.format!r}, "
-            f"{len(self._sequences)} sequences, {self.free_blocks} of {self.total_blocks} blocks "
-            f"of {self._block_size} free)"
+            f"{len(self.ids)} sequences, {self.free_blocks} of {self.total_blocks} blocks "
+            f"of {self.block_size} free)"
         )
 
     @property
     def ids(self) -> list[Hashable]:
         """The sequences, oldest first."""
-        return list(self._sequences)
+        return list(self._table.entries)
 
     @property
     def device(self) -> torch.device:
-        return self._pools[0].device
+        return self._pool.device
 
     @property
     def block_size(self) -> int:
-        return self._block_size
+        return self._pool.block_size
 
     @property
     def total_blocks(self) -> int:
-        return len(self._pools[0])
+        return self._pool.blocks
 
     @property
     def free_blocks(self) -> int:
-        return len(self._free)
+        with self._lock:
+            return len(self._table.free)
 
     @property
     def nbytes(self) -> int:
         """The size of the pool."""
-        return sum(pool.nbytes for pool in self._pools)
+        return self._pool.nbytes
 
     def length(self, id: Hashable) -> int:
-        return self._find(id).length
+        return self._table[id].length
 
     def gather(self, id: Hashable) -> tuple[Tensor, Tensor]:
         """A copy of a sequence's keys and values, each (kv_heads, length, head size)."""
-        sequence = self._find(id)
-        blocks = _tensor(sequence.blocks[:], self.device)
-        key, value = (
-            view(pool[blocks].transpose(0, 1).flatten(1, 2)[:, : sequence.length], e, self._dtype)
-            for pool, e in zip(self._pools, self._encodings, strict=True)
-        )
-        return key, value
+        refuse_capture("a PagedKVCache")
+        pool = self._pool
+        with self._lock:
+            (length, blocks), balance = self._table[id], self._balances.get(id)
+            index = on_device(blocks[:], self.device)
+            key, value = (
+                rows[index].transpose(0, 1).flatten(1, 2)[:, :length]
+                for rows in (pool.key_rows, pool.value_rows)
+            )
+        keys = pool.keys.with_balance(None if balance is None else balance.transpose(0, 1))
+        return view(key, keys, self._dtype), view(value, pool.values, self._dtype)
 
     def append(
         self,
@@ -165,47 +149,30 @@ class PagedKVCache:
 
         If it raises, as with CacheFullError, no sequence has changed.
         """
-        check_floats(key, "key", self._pools[0])
-        check_floats(value, "value", self._pools[0])
-        keys, values = self._encodings
-        heads, size = self._pools[0].shape[1:3]
-        tokens = key.shape[0] if key.dim() == 3 else -1
-        shapes = (tokens, heads, keys.head_dim), (tokens, heads, values.head_dim)
-        if (key.shape, value.shape) != shapes:
+        refuse_capture("a PagedKVCache")
+        pool = self._pool
+        check_floats(key, "key", pool.key_rows)
+        check_floats(value, "value", pool.key_rows)
+        tokens, heads = key.shape[0] if key.dim() == 3 else -1, pool.kv_heads
+        key_dim, value_dim = pool.keys.head_dim, pool.values.head_dim
+        if (key.shape, value.shape) != ((tokens, heads, key_dim), (tokens, heads, value_dim)):
             raise ValueError(
-                f"key and value must have shapes (tokens, {heads}, {keys.head_dim}) and "
-                f"(tokens, {heads}, {values.head_dim}), got {tuple(key.shape)} and "
-                f"{tuple(value.shape)}"
+                f"key and value must have shapes (tokens, {heads}, {key_dim}) and "
+                f"(tokens, {heads}, {value_dim}), got {tuple(key.shape)} and {tuple(value.shape)}"
             )
         counts = _counts(ids, counts, tokens)
-        if key.requires_grad or value.requires_grad:
-            warn_of_lost_gradients()
-            key, value = key.detach(), value.detach()
-
-        old = [self._sequences.get(id) or _Sequence() for id in ids]
-        more = [
-            -(-(s.length + n) // size) - len(s.blocks) for s, n in zip(old, counts, strict=True)
-        ]
-        if sum(more) > len(self._free):
-            raise CacheFullError(
-                f"the cache is full: these {tokens} tokens need {sum(more)} more blocks, and "
-                f"{len(self._free)} of {self.total_blocks} are free; free() or crop() a sequence, "
-                "or raise max_bytes"
-            )
-        new, slots, top = {}, array("q"), len(self._free)
-        for id, sequence, count, taken in zip(ids, old, counts, more, strict=True):
-            blocks = sequence.blocks
-            if taken:
-                blocks, top = blocks + self._free[top - taken : top][::-1], top - taken
-            new[id] = _Sequence(sequence.length + count, blocks)
-            positions = range(sequence.length, sequence.length + count)
-            slots.extend(blocks[p // size] * size + p % size for p in positions)
-        where = _tensor(slots, key.device)
-        kernels.kv_write_slots(self._pools[0], keys.apply(key), where, keys.format)
-        kernels.kv_write_slots(self._pools[1], values.apply(value), where, values.format)
-        del self._free[top:]
-        self._sequences.update(new)
-        self._dtype = key.dtype
+        key, value = untracked(key, value)
+        with self._lock:
+            entries, slots = self._table.extended(ids, counts)
+            first = 0
+            for id, count in zip(ids, counts, strict=True):
+                if pool.keys.rotation and 0 < count == entries[id].length:
+                    own = key[first : first + count].transpose(0, 1)
+                    self._balances[id] = balancing.measure(own).transpose(0, 1)
+                first += count
+            pool.write(slots, key, value, self._balance_of(ids, counts))
+            self._table.commit(entries)
+            self._dtype = key.dtype
 
     def attend(
         self,
@@ -219,56 +186,34 @@ class PagedKVCache:
         sinks: Tensor | None = None,
     ) -> Tensor:
         """Causal attention of query (tokens, heads, head_dim), each sequence's newest positions."""
-        keys, values = self._encodings
-        check_floats(query, "query", self._pools[0])
+        refuse_capture("a PagedKVCache")
+        pool = self._pool
+        check_floats(query, "query", pool.key_rows)
         if query.dim() != 3:
             raise ValueError(
                 f"query must have shape (tokens, heads, head_dim), got {tuple(query.shape)}"
             )
-        check_head_dim(query, keys)
+        check_head_dim(query, pool.keys)
         check_extras(None, sinks)
         counts = _counts(ids, counts, len(query))
-        sequences = [self._find(id) for id in ids]
-        width = max((len(sequence.blocks) for sequence in sequences), default=0)
-        table, unused = array("q"), array("q", [-1])
-        for id, sequence, count in zip(ids, sequences, counts, strict=True):
-            if count > sequence.length:
-                raise ValueError(
-                    f"sequence {id!r} must have at most {sequence.length} queries, got {count}: "
-                    "they stand for its newest positions, so append their keys and values first"
-                )
-            table += sequence.blocks
-            table += unused * (width - len(sequence.blocks))
-        return encoded(
-            kernels.paged_attention,
-            query,
-            self._pools[0],
-            self._pools[1],
-            keys,
-            values,
-            _tensor(table, query.device).view(len(ids), width),
-            _tensor(array("q", accumulate(counts, initial=0)), query.device),
-            _tensor(array("q", [sequence.length for sequence in sequences]), query.device),
-            sinks,
-            *logit_options(keys.head_dim, scale, softcap),
-            0 if window is None else integer(window, "window", 1),
-        )
+        logits = logit_options(pool.keys.head_dim, scale, softcap, sinks)
+        window = 0 if window is None else integer(window, "window", 1)
+        with self._lock:  # or the blocks could pass to another sequence while they are read
+            places = self._table.places(ids, counts)
+            return pool.attend(places, query, self._balance_of(ids, counts), logits, window)
 
     def crop(self, id: Hashable, length: int) -> None:
         """Keeps the first `length` positions or, if that is negative, removes the last -length."""
-        sequence = self._find(id)
-        length = integer(length, "length", -sequence.length, sequence.length)
-        sequence.length = length + sequence.length if length < 0 else length
-        kept = -(-sequence.length // self._block_size)
-        self._free += sequence.blocks[kept:][::-1]
-        del sequence.blocks[kept:]
+        with self._lock:
+            held = self.length(id)
+            length = integer(length, "length", -held, held)
+            self._table.shorten(id, length + held if length < 0 else length)
 
     def free(self, id: Hashable) -> None:
         """Forgets a sequence, and gives its blocks back to the pool."""
-        self.crop(id, 0)
-        del self._sequences[id]
+        with self._lock:
+            self._table.shorten(id, None)
+            self._balances.pop(id, None)
 
-    def _find(self, id: Hashable) -> _Sequence:
-        if id not in self._sequences:
-            raise KeyError(f"no sequence has the id {id!r}: it was freed, or never appended to")
-        return self._sequences[id]
+    def _balance_of(self, ids: Sequence[Hashable], counts: list[int]) -> Tensor | None:
+        return _for_each_token([self._balances.get(id) for id in ids], counts)

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from torchqkern._formats import KV_DTYPES
-from torchqkern._kv.encoding import Encoding, check_device
+from torchqkern._kv.checks import check_device
+from torchqkern._kv.encoding import Encoding
 from torchqkern._weights.tensor import QuantTensor, check_dtype, outside_inference_mode
 
 aten = torch.ops.aten
@@ -35,7 +36,8 @@ class KVTensor(QuantTensor):
     """Shape (..., positions, head_dim). A weight is repacked; these rows are plain GGML blocks."""
 
     _rows: Tensor
-    _encoding: Encoding
+    _encoding: Encoding  # but for its balance, which torch.compile must see as an inner tensor
+    _balance: Tensor | None
 
     @staticmethod
     def __new__(
@@ -45,9 +47,10 @@ class KVTensor(QuantTensor):
         head_dim: int,
         padding: int,
         rotation: int,
+        balance: Tensor | None,
         dtype: torch.dtype,
     ) -> KVTensor:
-        return _wrap(rows, Encoding(format, head_dim, padding, rotation), dtype)
+        return _wrap(rows, Encoding(format, head_dim, padding, rotation, balance), dtype)
 
     _packed = _scales = _description = property(_refusal("being a weight"))  # type: ignore[assignment]
     data = property(Tensor.detach, _refusal("being written"))  # type: ignore[assignment]
@@ -66,11 +69,14 @@ class KVTensor(QuantTensor):
         dtype = self.dtype if dtype is None else dtype
         if dtype != torch.float64:
             check_dtype(dtype, "dtype")
-        return self._encoding.decode(self._rows, dtype)
+        return self._encoding.with_balance(self._balance).decode(self._rows, dtype)
 
     def to_ggml(self) -> Tensor:
         if self._encoding.padding or self._encoding.rotation:
-            raise ValueError("to_ggml needs a cache that neither pads nor rotates its rows")
+            raise ValueError(
+                "to_ggml needs a cache that neither pads nor rotates its rows: make one with "
+                "rotate=False, and a head size that is a multiple of 32"
+            )
         return self._rows.clone(memory_format=torch.contiguous_format)
 
     def is_shared(self) -> bool:
@@ -80,13 +86,14 @@ class KVTensor(QuantTensor):
         return memo.setdefault(id(self), _copy(self))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["_rows"], (*self._encoding, self.dtype)
+        inner = ["_rows"] if self._balance is None else ["_rows", "_balance"]
+        return inner, (*self._encoding[:-1], self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: tuple[Any, ...], size: Any, stride: Any
     ) -> KVTensor:
-        return KVTensor(inner["_rows"], *context)
+        return KVTensor(inner["_rows"], *context[:-1], inner.get("_balance"), context[-1])  # type: ignore[call-arg]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -109,12 +116,12 @@ def _wrap(rows: Tensor, encoding: Encoding, dtype: torch.dtype) -> KVTensor:
     with outside_inference_mode():
         self = Tensor._make_wrapper_subclass(KVTensor, shape, dtype=dtype, device=rows.device)
     torch._C._set_throw_on_mutable_data_ptr(self)
-    self._rows, self._encoding = rows, encoding
+    self._rows, self._encoding, self._balance = rows, encoding.with_balance(None), encoding.balance
     return self
 
 
 def _alias(x: KVTensor) -> KVTensor:
-    return KVTensor(x._rows, *x._encoding, x.dtype)
+    return KVTensor(x._rows, *x._encoding.with_balance(x._balance), x.dtype)
 
 
 def _copy(
@@ -125,14 +132,20 @@ def _copy(
     dtype, device = dtype or x.dtype, torch.device(device or x.device)
     check_dtype(dtype, "the dtype of a QuantTensor")
     check_device(device, "keys and values")
-    return KVTensor(x._rows.to(device, copy=True), *x._encoding, dtype)
+    balance = None if x._balance is None else x._balance.to(device)
+    return KVTensor(x._rows.to(device, copy=True), *x._encoding.with_balance(balance), dtype)
 
 
 def _whole_rows(op: Callable[..., Tensor]) -> Callable[..., KVTensor]:
     def index(x: KVTensor, dim: int = 0, *rest: Any) -> KVTensor:
         if dim in (-1, x.dim() - 1):
             raise _unsupported("indexing within a row")
-        return KVTensor(op(x._rows, dim, *rest), *x._encoding, x.dtype)
+        rows, balance = op(x._rows, dim, *rest), x._balance
+        if balance is not None and balance.shape[dim] == x.shape[dim]:
+            balance = op(balance, dim, *rest)
+        elif balance is not None and rows.dim() < x.dim():  # all positions share it
+            balance = balance.squeeze(dim)
+        return KVTensor(rows, *x._encoding.with_balance(balance), x.dtype)
 
     return index
 

@@ -1,5 +1,6 @@
 """Runs a model over one sequence of tokens, in batches, with a KV cache."""
 
+import copy
 import warnings
 from bisect import bisect_right
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchqkern._architectures import ARCHITECTURES
 from torchqkern.cli._options import DTYPE_NAMES
 
 
@@ -14,9 +16,8 @@ def speed_up(model: Any, optimize: bool) -> bool:
     """Gives the model what it can take of our attention and `optimize_`; tells if it took both."""
     from torchqkern.hf import optimize_
     from torchqkern.hf._attention import NAME
-    from torchqkern.hf.decoder.optimize import MODEL_TYPES
 
-    if optimize and model.config.model_type in MODEL_TYPES:
+    if optimize and model.config.model_type in ARCHITECTURES:
         optimize_(model)
         return True
     if optimize:
@@ -49,8 +50,9 @@ class Engine:
 
     def __init__(self, model: Any, type_k: str | None, type_v: str | None, ubatch: int) -> None:
         from torchqkern.hf._attention import NAME
+        from torchqkern.hf._long_rope import switch_of
 
-        self.model, self.ubatch = model, ubatch
+        self.model, self.ubatch, self._switch = model, ubatch, switch_of(model.config)
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
         own = DTYPE_NAMES[model.dtype]
         self.type_k, self.type_v = type_k or own, type_v or own
@@ -71,20 +73,22 @@ class Engine:
         return tokens if window is None else min(tokens, window + window // 2 + self.ubatch)
 
     def _layers(self) -> list[Any]:
-        from torchqkern.hf._cache import QuantLayer
+        return self.cache.quant_layers if self.has_our_cache else []
 
-        layers = self.cache.layers if self.has_our_cache else []
-        return [layer for layer in layers if isinstance(layer, QuantLayer)]
+    def clear(self, reserve: int = 0, whole: int = 0) -> None:
+        """Starts a new sequence, whose cache does not grow during its first `reserve` tokens.
 
-    def clear(self, reserve: int = 0) -> None:
-        """Starts a new sequence, whose cache does not grow during its first `reserve` tokens."""
+        Its first `whole` tokens get the results of one pass over them all, however they are fed.
+        """
         from torchqkern.hf import QuantCache
 
+        self._reserve, self._whole, self._fed = reserve, whole, 0
+        self._history: list[Tensor] = []  # for as long as RoPE may yet switch
         self.cache: Any = None
         if self.has_our_cache:
             self.cache = QuantCache(self.model.config, self.type_k, self.type_v)
         for layer in self._layers():
-            layer.reserve(self._capacity(layer, reserve))
+            layer.reserved = self._capacity(layer, reserve)
 
     def tokens_within(self, nbytes: int, option: str) -> int:
         """The longest sequence for which `clear` reserves at most `nbytes`."""
@@ -92,7 +96,7 @@ class Engine:
             raise self._lacks_cache(option)
         self.clear(reserve=1)
         self.forward(torch.zeros(1, dtype=torch.int64))  # a layer learns its heads from its input
-        rows = [(layer, layer.cache.nbytes) for layer in self._layers() if layer.cache is not None]
+        rows = [(layer, layer.rows.pool.nbytes) for layer in self._layers() if layer.rows]
 
         def reserved(tokens: int) -> int:
             return sum(row * self._capacity(layer, tokens) for layer, row in rows)
@@ -101,9 +105,26 @@ class Engine:
 
     def forward(self, ids: Tensor, keep: int = 1) -> Tensor:
         """Appends ids (tokens,), and gives the logits (keep, vocabulary) of the last of them."""
-        output = self.model(ids[None], cache=self.cache, use_cache=True, logits_to_keep=keep)
-        self.cache = output.cache
+        from torchqkern.hf import _long_rope
+
+        end, switch = max(self._whole, self._fed + len(ids)), self._switch
+        if switch is not None and end <= switch:
+            self._history.append(ids)
+        elif self._history:  # the cache holds keys with the short factors
+            history = torch.cat(self._history)
+            self.clear(self._reserve, end)
+            for batch in self.batches(history):
+                self.forward(batch)
+        with _long_rope.as_part_of(self.model, self.cache, end, self._fed + len(ids)):
+            output = self.model(ids[None], cache=self.cache, use_cache=True, logits_to_keep=keep)
+        self.cache, self._fed = output.cache, self._fed + len(ids)
         return output.logits[0, -keep:]
+
+    def snapshot(self) -> "Engine":
+        """One that goes on from here, with a cache of its own."""
+        other = copy.copy(self)
+        other.cache, other._history = copy.deepcopy(self.cache), list(self._history)
+        return other
 
     def batches(self, ids: Tensor) -> tuple[Tensor, ...]:
         return ids.split(self.ubatch) if len(ids) else ()

@@ -1,7 +1,6 @@
 """Time prompts and decoding, as llama-bench does."""
 
 import argparse
-import copy
 import gc
 import json
 import math
@@ -99,14 +98,14 @@ def _samples(engine: Engine, test: Test, args: argparse.Namespace, bar: Any) -> 
     """Tokens a second, in each repetition."""
     torch.manual_seed(0)
     if args.warmup:
-        engine.clear(test.context)
+        engine.clear(test.context, whole=test.context)
         _seconds(engine, test.n_prompt, min(test.n_gen, 1))
-    engine.clear(test.context)
+    engine.clear(test.context, whole=test.context)
     _seconds(engine, test.n_depth, 0)
-    filled, samples = engine.cache, []
+    samples = []
     for _ in range(args.repetitions):
-        engine.cache = copy.deepcopy(filled)
-        samples.append((test.n_prompt + test.n_gen) / _seconds(engine, test.n_prompt, test.n_gen))
+        seconds = _seconds(engine.snapshot(), test.n_prompt, test.n_gen)
+        samples.append((test.n_prompt + test.n_gen) / seconds)
         bar.update()
     return samples
 

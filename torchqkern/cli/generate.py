@@ -131,7 +131,7 @@ def _answer(
     limit, cause = room
     wanted = sys.maxsize if args.n_predict == -1 else len(ids) + args.n_predict
     # A cache that grows takes up to half as much again, so one under a cap is made whole.
-    engine.clear(reserve=0 if args.kv_memory is None else min(wanted, limit))
+    engine.clear(reserve=0 if args.kv_memory is None else min(wanted, limit), whole=len(ids))
     ends = [end for end in _ends(engine.model, tokenizer) if end < engine.vocabulary]
     suppressed = engine.model.generation_config.suppress_tokens or []
     never = [token for token in suppressed if 0 <= token < engine.vocabulary]

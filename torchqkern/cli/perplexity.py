@@ -76,7 +76,7 @@ def _check_same_tokens(tokenizer: Any, base: _models.Source, chunks: Tensor) -> 
 
 def _predictions(engine: Engine, chunk: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """(the next tokens, the logits) of the chunk's second half, a batch at a time."""
-    engine.clear(reserve=len(chunk))
+    engine.clear(reserve=len(chunk), whole=len(chunk))
     first, end = len(chunk) // 2, 0
     for batch in engine.batches(chunk[:-1]):
         end += len(batch)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from torchqkern._kv.attention import attend
+from torchqkern._kv.attention import attend, logit_options
+from torchqkern.hf._cache import Planned
 from torchqkern.hf._mask import Pattern, create_mask, pattern_of
 
 NAME = "torchqkern"
@@ -17,10 +18,24 @@ NAME = "torchqkern"
 _UNSUPPORTED = {"block_indices": "block-sparse attention", "sinks": "a sink for each token"}
 
 
+def attend_planned(
+    query: Tensor, keys: Planned, value: Tensor, pattern: Pattern, *logits: Any
+) -> Tensor:
+    """`logits` are the scale, the softcap and the sinks."""
+    step, rows, key = keys
+    if pattern.visible is not None or pattern.causal != "lower_right":
+        raise NotImplementedError(
+            "a recorded step takes causal masks and sliding windows, and this model has another"
+        )
+    rows.check(key, value)
+    options = logit_options(query.shape[-1], *logits)
+    return step.run(rows, query, key, value, options, pattern.window or 0)
+
+
 def attention_forward(
     module: torch.nn.Module,
     query: Tensor,
-    key: Tensor,
+    key: Tensor | Planned,
     value: Tensor,
     attention_mask: Tensor | None,
     dropout: float = 0.0,
@@ -58,7 +73,12 @@ def attention_forward(
             mask = torch.where(mask, position_bias, -math.inf)
         else:
             mask = position_bias if mask is None else position_bias + mask
-    output = attend(query, key, value, mask, dropout, causal, scaling, True, softcap, window, s_aux)
+    if isinstance(key, Planned):
+        pattern = Pattern(mask, causal, window)
+        output = attend_planned(query, key, value, pattern, scaling, softcap, s_aux)
+    else:
+        options = dropout, causal, scaling, True, softcap, window, s_aux
+        output = attend(query, key, value, mask, *options)
     return output.transpose(1, 2).contiguous(), None
 
 

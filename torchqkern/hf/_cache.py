@@ -1,9 +1,11 @@
-"""QuantCache: a transformers Cache whose attention layers each hold a KVCache."""
+"""QuantCache: a transformers Cache whose attention layers keep their rows in KV formats."""
 
-from typing import Any
+import sys
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from transformers import PreTrainedConfig
 from transformers.cache_utils import (
     Cache,
@@ -14,24 +16,34 @@ from transformers.cache_utils import (
 )
 
 from torchqkern._formats import kv_name
-from torchqkern._kv.cache import KVCache
-from torchqkern._kv.encoding import check_floats, rotated
+from torchqkern._kv.checks import cache_device, check_floats, integer
+from torchqkern._kv.contiguous import Contiguous
+from torchqkern._kv.encoding import Rotate, encodings, rotated
+from torchqkern._kv.step import DecodeStep
+from torchqkern.hf import _long_rope
 
-# The 4- and 5-bit formats that lose less when rotated; docs/attention.md has the measurements.
-_ROTATED_KEYS = ("q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl")
-_ROTATED_VALUES = ("q4_0", "q4_1", "q5_0", "q5_1")
+
+class Planned(NamedTuple):
+    """What attention gets for its keys in a recorded step, whose length no tensor's shape says."""
+
+    step: DecodeStep
+    rows: Contiguous
+    key: Tensor  # the new ones, which are still to be written
 
 
 class QuantLayer(CacheLayerMixin):
-    """Makes its KVCache at the first update, which tells the sizes and the device."""
+    """Makes its rows at the first update, which tells the sizes and the device."""
 
     is_croppable = True
 
-    def __init__(self, **options: Any) -> None:  # the base would assign keys and values
-        self._options = options
-        self.cache: KVCache | None = None
-        self.sliding_window: int | None = options["window"]
-        self.is_sliding = self.sliding_window is not None
+    def __init__(  # the base would assign keys and values
+        self, formats: tuple[str, str], rotate: Rotate, window: int | None
+    ) -> None:
+        self._formats, self._rotate, self.reserved = formats, rotate, 0
+        self.rows: Contiguous | None = None
+        self.step: DecodeStep | None = None  # while one is being recorded
+        self.sliding_window = None if window is None else integer(window, "sliding_window", 1)
+        self.is_sliding = window is not None
         self.is_initialized = False
         # While this is set, as in assisted decoding, a window keeps all since the last crop.
         self.record_past = False
@@ -39,50 +51,46 @@ class QuantLayer(CacheLayerMixin):
 
     @property
     def keys(self) -> Tensor | None:  # type: ignore[override]
-        return None if self.cache is None else self.cache.keys
+        return None if self.rows is None else self.rows.views(self.rows.held)[0]
 
     @property
     def values(self) -> Tensor | None:  # type: ignore[override]
-        return None if self.cache is None else self.cache.values
+        return None if self.rows is None else self.rows.views(self.rows.held)[1]
+
+    @property
+    def undo_to(self) -> int:
+        """The shortest length that a crop must still be able to go back to."""
+        return self._cropped_to if self.record_past else self.get_seq_length()
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         check_floats(key_states, "key", key_states)
         batch, heads, _, head_dim = key_states.shape
-        options: dict[str, Any] = {"value_dim": value_states.shape[-1], "device": key_states.device}
-        self.cache = KVCache(batch, heads, head_dim, **options, **self._options)
-        self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
+        pair = encodings(head_dim, value_states.shape[-1], *self._formats, self._rotate)
+        device = cache_device(key_states.device)
+        self.rows = Contiguous(pair, batch, heads, self.sliding_window, self.reserved, device)
+        self.dtype, self.device, self.is_initialized = key_states.dtype, device, True
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        if self.cache is None:
+    ) -> tuple[Any, Tensor]:
+        if self.rows is None:
             self.lazy_initialization(key_states, value_states)
-        cache = self.cache
-        assert cache is not None
-        length = cache._length
-        cache._append(key_states, value_states, self._cropped_to if self.record_past else length)
-        return cache._views(cache._seen_before(length) + cache._length - length)
-
-    def update_and_attend(
-        self, kernel: Any, query: Tensor, key: Tensor, value: Tensor, options: tuple[Any, ...]
-    ) -> Tensor:
-        """`update`, then attention, in one call of optimize_'s `kernel`. The cache must exist."""
-        cache: Any = self.cache
-        undo_to = self._cropped_to if self.record_past else cache._length
-        return cache._append_and_attend(kernel, query, key, value, undo_to, options)
-
-    def reserve(self, positions: int) -> None:
-        """Before the first update: the room that the cache starts with."""
-        self._options["capacity"] = positions
+        rows = self.rows
+        assert rows is not None
+        if self.step is not None:
+            return Planned(self.step, rows, key_states), value_states
+        length = rows.length
+        rows.append(key_states, value_states, self.undo_to)
+        return rows.views(rows.seen_before(length) + rows.length - length)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         """How many keys the next update gives, and the position of the first."""
         length = self.get_seq_length()
-        seen = 0 if self.cache is None else self.cache._seen_before(length)
+        seen = 0 if self.rows is None else self.rows.seen_before(length)
         return seen + query_length, length - seen
 
     def get_seq_length(self) -> int:
-        return 0 if self.cache is None else self.cache._length
+        return 0 if self.rows is None else self.rows.length
 
     def get_max_length(self) -> int:
         return self.sliding_window or -1
@@ -96,24 +104,23 @@ class QuantLayer(CacheLayerMixin):
             raise ValueError(
                 f"crop takes minus the number of tokens to remove, got {tokens_to_remove}"
             )
-        if self.cache is not None:
-            self._cropped_to = max(len(self.cache) + int(tokens_to_remove), 0)
-            self.cache.crop(self._cropped_to)
+        if self.rows is not None:
+            self.rows.crop(max(self.rows.length + int(tokens_to_remove), 0))
+            self._cropped_to = self.rows.length
 
     def reset(self) -> None:
-        self.cache, self.is_initialized, self._cropped_to = None, False, 0
+        self.rows, self.is_initialized, self._cropped_to = None, False, 0
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if self.cache is not None:
-            self.cache.reorder(beam_idx)
+        if self.rows is not None:
+            self.rows.reorder(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.cache is not None:
-            self.cache.reorder(self._sequences().repeat_interleave(repeats))
+        self.reorder_cache(self._sequences().repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self.cache is not None:
-            self.cache.reorder(self._sequences()[torch.as_tensor(indices, device="cpu")])
+        if self.rows is not None:
+            self.rows.reorder(self._sequences()[torch.as_tensor(indices, device="cpu")])
 
     def offload(self) -> None:
         """The cache never leaves its device."""
@@ -122,8 +129,7 @@ class QuantLayer(CacheLayerMixin):
         """The cache never leaves its device."""
 
     def _sequences(self) -> Tensor:
-        assert self.cache is not None
-        return torch.arange(len(self.cache._buffers[0]), device="cpu")
+        return torch.arange(0 if self.rows is None else self.rows.pool.blocks, device="cpu")
 
 
 def _formats(
@@ -144,7 +150,7 @@ class QuantCache(Cache):
     """A cache in KV formats, for a model loaded with attn_implementation="torchqkern".
 
     A format is a name or a GGML type number, and q8_0 unless given. `cache_8bit` and `cache_4bit`
-    stand for q8_0 and q4_0. `rotate` is KVCache's; None turns it on where it lowers the error.
+    stand for q8_0 and q4_0. `rotate` is KVCache's.
     """
 
     def __init__(
@@ -155,14 +161,11 @@ class QuantCache(Cache):
         *,
         cache_8bit: bool = False,
         cache_4bit: bool = False,
-        rotate: bool | str | None = None,
+        rotate: Rotate = None,
     ) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"config must be a model's config, got {type(config).__name__}")
         formats = _formats(key_format, value_format, cache_8bit, cache_4bit)
-        if rotate is None:
-            keys, values = formats[0] in _ROTATED_KEYS, formats[1] in _ROTATED_VALUES
-            rotate = keys if keys == values else "keys" if keys else "values"
         rotated(rotate, *formats)
         self.key_format, self.value_format, self.rotate = *formats, rotate
 
@@ -170,24 +173,53 @@ class QuantCache(Cache):
         layers: list[Any] = DynamicCache(config=config).layers
         for i, layer in enumerate(layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
-                layers[i] = QuantLayer(
-                    key_format=self.key_format,
-                    value_format=self.value_format,
-                    rotate=rotate,
-                    window=getattr(layer, "sliding_window", None),
-                )
+                layers[i] = QuantLayer(formats, rotate, getattr(layer, "sliding_window", None))
             elif isinstance(layer, CacheLayerMixin):
                 raise NotImplementedError(
                     f"QuantCache cannot stand in for the {type(layer).__name__} of layer {i}; use "
                     "this model's default cache"
                 )
         super().__init__(layers=layers)
+        self.quant_layers = [layer for layer in layers if isinstance(layer, QuantLayer)]
+        self.position: Tensor | None = None  # the length, on the device, while a step is recorded
+        self.rope = _long_rope.Guard.of(config)
 
     @property
     def nbytes(self) -> int:
         """The bytes allocated for keys and values."""
-        caches = [layer.cache for layer in self.layers if isinstance(layer, QuantLayer)]
-        return sum(cache.nbytes for cache in caches if cache is not None)
+        return sum(layer.rows.pool.nbytes for layer in self.quant_layers if layer.rows is not None)
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        if self.position is not None:
+            return self.position
+        if self.rope is not None and not is_compiling():
+            # `generate` asks this first, and has no other way to hand a cache its model.
+            _long_rope.follow(sys._getframe(1).f_locals.get("self"))
+        return super().get_seq_length(layer_idx)
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        """A recorded step's mask is that of a first token: all that it says is the window."""
+        return 0 if self.position is not None else super().get_seq_length(layer_idx)
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        """Each forward pass asks this before its layers run."""
+        if self.position is not None:
+            return query_length, 0
+        if not is_compiling():
+            self._check_whole()
+            if self.rope is not None:
+                self.rope.check(super().get_seq_length(layer_idx), query_length)
+        return super().get_mask_sizes(query_length, layer_idx)
+
+    def _check_whole(self) -> None:
+        if not self.quant_layers:
+            return
+        first, last = (self.quant_layers[i].get_seq_length() for i in (0, -1))
+        if first > last:
+            raise RuntimeError(
+                f"this cache holds {first} positions in its first layer and {last} in its last: a "
+                "call was interrupted. Call its reset(), and give the model the whole sequence"
+            )
 
     def __repr__(self) -> str:
         return (

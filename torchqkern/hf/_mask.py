@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from torchqkern._kv.checks import is_capturing, refuse_capture
 from torchqkern.reference.attention import first_position, hidden_keys
 
 
@@ -71,8 +72,7 @@ def _is_worth_a_look(padding: Tensor, q_length: int) -> bool:
     """On a GPU, looking waits for the device. That pays for many queries, but not in a graph."""
     if type(padding) is not Tensor or padding.is_meta or is_compiling():
         return False
-    is_captured = padding.is_cuda and torch.cuda.is_current_stream_capturing()
-    return padding.is_cpu or (q_length > 1 and not is_captured)
+    return padding.is_cpu or (q_length > 1 and not is_capturing())
 
 
 def _padding(
@@ -109,9 +109,12 @@ def create_mask(
     **options: Any,
 ) -> Tensor | None:
     """Causal masks, windows and padding take linear memory; any other mask is a matrix of bools."""
+    is_causal = mask_function is masking_utils.causal_mask_function
+    is_local = options.get("local_size") is not None  # a static cache counts those on the host
+    if not isinstance(q_offset, Tensor) and (q_offset or (is_local and kv_length != q_length)):
+        refuse_capture("this model's cache")
     # Not so in a static cache, which has empty rows after the queries.
     are_newest = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
-    is_causal = mask_function is masking_utils.causal_mask_function
     if are_newest and (is_causal or _is_sliding(options)):
         window = None if is_causal else options["local_size"]
         pattern = Pattern(

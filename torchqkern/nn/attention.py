@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from torchqkern._kv.attention import check_dropout, logit_options, scaled_dot_product_attention
-from torchqkern._kv.encoding import integer
+from torchqkern._kv.checks import integer
 from torchqkern._weights.tensor import check_plain
 
 

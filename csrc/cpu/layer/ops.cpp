@@ -10,12 +10,12 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
-// The steps of one call, on the tokens of x: (batch, length, hidden). Each takes its weights from
-// `parts`, and gives a new tensor of x's dtype.
+// The steps of one call, on the tokens of x: (batch, length, hidden). Each gives a new tensor of
+// x's dtype.
 class Steps {
  public:
-  Steps(const Tensor& x, const Tensors& tensors, const Tensor& settings, const Text& formats)
-      : parts(tensors, settings, formats),
+  Steps(const Tensor& x, const Tensors& tensors)
+      : parts(tensors),
         machine_(torch_machine()),
         type_(x.scalar_type()),
         dtype_(parse_dtype(type_, "x")) {
@@ -48,12 +48,12 @@ class Steps {
     return sum;
   }
 
-  Tensor projected(const Tensor& x) {
-    const Projection p = parts.projection(width(x));
+  Tensor projected(const Tensor& x, const MatrixPart& part) const {
+    const Projection p = parts.projection(part, width(x));
     Layer layer{p.weight};
     std::optional<Floats> bias;
-    if (parts.flag()) {
-      bias.emplace(parts.tensor(), "bias");
+    if (part.bias) {
+      bias.emplace(parts.tensor(part.bias), "bias");
       TQ_CHECK(bias->rows() == 1 && bias->width() == p.weight.rows, "bias must hold ",
                p.weight.rows, " values, got ", bias->rows() * bias->width());
       layer = {p.weight, bias->data(), bias->dtype};
@@ -91,24 +91,27 @@ class Steps {
   }
 
   // A dense block is an MoE block of one expert, which every token takes whole.
-  Tensor fed_forward(const Tensor& x) {
-    const int64_t hidden = width(x), experts = parts.size(), top_k = parts.size();
+  Tensor fed_forward(const Tensor& x, const FeedForwardPart& part) const {
+    const int64_t hidden = width(x), experts = checked_size(part.experts);
+    const int64_t top_k = checked_size(part.top_k);
     TQ_CHECK(top_k <= experts, "top_k must be from 1 to ", experts, ", got ", top_k);
     std::vector<int32_t> ids(tokens_ * top_k, 0);
     std::vector<float> shares(ids.size(), 1);
-    if (parts.flag()) {
-      const Floats router(parts.tensor(), "the router's weight");
+    if (part.router) {
+      const Floats router(parts.tensor(part.router), "the router's weight");
       TQ_CHECK(router.rows() == experts && router.width() == hidden,
                "the router's weight must have shape (", experts, ", ", hidden, "), got (",
                router.rows(), ", ", router.width(), ")");
-      route(machine_, {x.const_data_ptr(), dtype_, router.data(), router.dtype, parts.flag(),
-                       ids.data(), shares.data(), tokens_, hidden, experts, top_k});
+      route(machine_,
+            {x.const_data_ptr(), dtype_, router.data(), router.dtype, part.renormalizes != 0,
+             ids.data(), shares.data(), tokens_, hidden, experts, top_k});
     }
-    const Gating gating{parts.flag() ? Gating::Kind::gelu_tanh : Gating::Kind::silu};
-    const Projection gate = parts.projection(hidden, experts);
-    const bool is_joined = parts.flag();
-    const Projection up = is_joined ? gate : parts.projection(hidden, experts);
-    const Projection down = parts.projection(gate.weight.rows / (is_joined ? 2 : 1), experts);
+    const Gating gating{part.is_gelu ? Gating::Kind::gelu_tanh : Gating::Kind::silu};
+    const Projection gate = parts.projection(part.gate, hidden, experts);
+    const bool is_joined = !part.up.packed;
+    const Projection up = is_joined ? gate : parts.projection(part.up, hidden, experts);
+    const Projection down =
+        parts.projection(part.down, gate.weight.rows / (is_joined ? 2 : 1), experts);
     TQ_CHECK(up.weight.rows == down.weight.columns * (is_joined ? 2 : 1),
              "gate and up must each have down's ", down.weight.columns, " inputs as outputs");
     const Tensor y = rows(down.weight.rows);
@@ -128,7 +131,7 @@ class Steps {
   Tensor rows(int64_t width) const { return allocate({batch_, length_, width}, type_); }
   static int64_t width(const Tensor& x) { return x.sizes().back(); }
 
-  Parts parts;
+  const Parts parts;
 
  private:
   const Machine machine_;
@@ -137,22 +140,24 @@ class Steps {
   int64_t batch_, length_, tokens_;
 };
 
-Tensor rms_norm_op(const Tensor& x, const Tensors& tensors, const Tensor& settings,
-                   const Text& formats) {
-  Steps steps(x, tensors, settings, formats);
-  return steps.normalized(as_contiguous(x), steps.parts.norm(Steps::width(x)));
+Tensor rms_norm_op(const Tensor& x, const Tensors& tensors, const Tensor& bytes) {
+  const Steps steps(x, tensors);
+  return steps.normalized(as_contiguous(x),
+                          steps.parts.norm(part_in<NormPart>(bytes), Steps::width(x)));
 }
 
-// Gives queries, keys and values, each (batch, heads, length, head_dim). If `parts` has no
+// Gives queries, keys and values, each (batch, heads, length, head_dim). With no
 // projections, x holds the three side by side already.
 std::tuple<Tensor, Tensor, Tensor> before_attention_op(const Tensor& x, const Tensor& cos,
                                                        const Tensor& sin, const Tensors& tensors,
-                                                       const Tensor& settings,
-                                                       const Text& formats) {
-  Steps steps(x, tensors, settings, formats);
-  Parts& parts = steps.parts;
+                                                       const Tensor& bytes) {
+  const Steps steps(x, tensors);
+  const Parts& parts = steps.parts;
+  const auto layer = part_in<BeforeAttention>(bytes);
   const Floats cosines(cos, "cos"), sines(sin, "sin");
-  const int64_t head_dim = parts.size(), query_width = parts.size(), kv_width = parts.size();
+  const int64_t head_dim = checked_size(layer.head_dim),
+                query_width = checked_size(layer.query_width),
+                kv_width = checked_size(layer.kv_width);
   TQ_CHECK(cos.dim() == 3 && cos.sizes().equals(sin.sizes()) && cos.size(1) == x.size(1) &&
                (cos.size(0) == 1 || cos.size(0) == x.size(0)) && cosines.width() <= head_dim &&
                cosines.width() % 2 == 0,
@@ -164,12 +169,12 @@ std::tuple<Tensor, Tensor, Tensor> before_attention_op(const Tensor& x, const Te
 
   Tensor q = as_contiguous(x), k = q, v = q;
   int64_t key_start = query_width, value_start = query_width + kv_width;
-  if (const bool projects = parts.flag(); projects) {
-    const Tensor normed = steps.normalized(q, parts.norm(Steps::width(x)));
-    q = k = v = steps.projected(normed);
-    if (const bool is_apart = parts.flag(); is_apart) {
-      k = steps.projected(normed);
-      v = steps.projected(normed);
+  if (layer.query.packed) {
+    const Tensor normed = steps.normalized(q, parts.norm(layer.norm, Steps::width(x)));
+    q = k = v = steps.projected(normed, layer.query);
+    if (layer.key.packed) {
+      k = steps.projected(normed, layer.key);
+      v = steps.projected(normed, layer.value);
       key_start = value_start = 0;
     }
   }
@@ -179,31 +184,34 @@ std::tuple<Tensor, Tensor, Tensor> before_attention_op(const Tensor& x, const Te
                       .shares_angles = cos.size(0) == 1,
                       .head_dim = head_dim,
                       .rotated = cosines.width()};
-  q = steps.heads(q, 0, query_width, rope, parts.optional_norm(head_dim));
-  k = steps.heads(k, key_start, kv_width, rope, parts.optional_norm(head_dim));
+  q = steps.heads(q, 0, query_width, rope, parts.optional_norm(layer.query_norm, head_dim));
+  k = steps.heads(k, key_start, kv_width, rope, parts.optional_norm(layer.key_norm, head_dim));
   return {q, k, steps.heads(v, value_start, kv_width, none, std::nullopt)};
 }
 
 // x is the layer's input, and attended: (batch, heads, length, head_dim). Gives the layer's output.
 Tensor after_attention_op(const Tensor& x, const Tensor& attended, const Tensors& tensors,
-                          const Tensor& settings, const Text& formats) {
-  Steps steps(x, tensors, settings, formats);
-  Parts& parts = steps.parts;
-  const auto maybe_normalized = [&](const Tensor& y) {
-    const std::optional<Norm> norm = parts.optional_norm(Steps::width(y));
+                          const Tensor& bytes) {
+  const Steps steps(x, tensors);
+  const Parts& parts = steps.parts;
+  const auto layer = part_in<AfterAttention>(bytes);
+  const auto maybe_normalized = [&](const Tensor& y, const NormPart& part) {
+    const std::optional<Norm> norm = parts.optional_norm(part, Steps::width(y));
     return norm ? steps.normalized(y, *norm) : y;
   };
-  const float scale = parts.number();
-  const Tensor update = maybe_normalized(steps.projected(steps.joined(attended)));
-  const Norm norm = parts.norm(Steps::width(x));
+  const float scale = layer.residual_scale;
+  const Tensor update = maybe_normalized(steps.projected(steps.joined(attended), layer.output),
+                                         layer.after_attention);
+  const Norm norm = parts.norm(layer.before_feed_forward, Steps::width(x));
   const Tensor normed = steps.rows(Steps::width(x));
   const Tensor sum = steps.added(as_contiguous(x), update, scale, &norm, &normed);
-  return steps.added(sum, maybe_normalized(steps.fed_forward(normed)), scale);
+  const Tensor fed = steps.fed_forward(normed, layer.feed_forward);
+  return steps.added(sum, maybe_normalized(fed, layer.after_feed_forward), scale);
 }
 
 }  // namespace
 
-#define TQ_PARTS "Tensor[] tensors, Tensor settings, str formats"
+#define TQ_PARTS "Tensor[] tensors, Tensor parts"
 
 STABLE_TORCH_LIBRARY(_torchqkern, m) {
   m.def("rms_norm(Tensor x, " TQ_PARTS ") -> Tensor");
@@ -211,9 +219,10 @@ STABLE_TORCH_LIBRARY(_torchqkern, m) {
         ") -> (Tensor, Tensor, Tensor)");
   m.def("after_attention(Tensor x, Tensor attended, " TQ_PARTS ") -> Tensor");
   m.def(
-      "append_and_attend(Tensor query, Tensor(a!) key_cache, Tensor(b!) value_cache, "
-      "str key_format, str value_format, Tensor key, Tensor value, int first, int at, "
-      "Tensor? mask, float scale, float softcap, str causal, int window) -> (Tensor, Tensor)");
+      "append_and_attend(Tensor query, Tensor key, Tensor value, Tensor(a!) key_cache, "
+      "Tensor(b!) value_cache, str key_format, str value_format, Tensor? balance, "
+      "int key_rotation, int value_rotation, int first, int at, Tensor? mask, float scale, "
+      "float softcap, str causal, int window) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_torchqkern, CPU, m) {

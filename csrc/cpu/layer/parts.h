@@ -1,9 +1,9 @@
-// Reads a decoder layer's weights and settings, in the order that torchqkern/hf/decoder/parts.py
-// lists them. Three flat arguments cost less to pass than fifty named ones. Every read is checked.
+// A decoder layer's weights and settings, as torchqkern/hf/decoder/parts.py fills them in. A list
+// of tensors and one struct cost less to pass than fifty arguments. Every read is checked.
 #pragma once
 
+#include <cstring>
 #include <span>
-#include <utility>
 
 #include "cpu/binding.h"
 #include "cpu/layer/steps.h"
@@ -37,72 +37,100 @@ struct Projection {
   Experts experts() const { return {weight, int8}; }
 };
 
+// A place in the list of tensors, counted from 1; 0 for none.
+using Listed = int64_t;
+
+struct NormPart {
+  Listed weight;
+  double epsilon, offset;  // the offset is added to the weight
+};
+
+struct MatrixPart {
+  Listed packed, scales, bias;
+  int64_t rows, columns, is_int8;
+  char format[16];
+};
+
+// With no `up`, its rows follow the gate's. With no router, the block is dense.
+struct FeedForwardPart {
+  MatrixPart gate, up, down;
+  int64_t is_gelu;
+  Listed router;
+  int64_t experts, top_k, renormalizes;
+};
+
+// With no `query`, the input is projected already. With no `key`, `query` has the rows of all
+// three.
+struct BeforeAttention {
+  int64_t head_dim, query_width, kv_width;
+  NormPart norm, query_norm, key_norm;
+  MatrixPart query, key, value;
+};
+
+struct AfterAttention {
+  double residual_scale;
+  MatrixPart output;
+  NormPart after_attention, before_feed_forward, after_feed_forward;
+  FeedForwardPart feed_forward;
+};
+
+template <class Part>
+Part part_in(const Tensor& bytes) {
+  TQ_CHECK(bytes.is_cpu() && bytes.scalar_type() == ScalarType::Byte && bytes.is_contiguous() &&
+               bytes.numel() == sizeof(Part),
+           "parts must be ", sizeof(Part), " contiguous bytes on the CPU");
+  Part part;
+  std::memcpy(&part, bytes.const_data_ptr(), sizeof(Part));
+  return part;
+}
+
+inline int64_t checked_size(int64_t size) {
+  TQ_CHECK(size >= 1 && size <= kMaxFeatures, "a size must be from 1 to ", kMaxFeatures, ", got ",
+           size);
+  return size;
+}
+
+// Binds parts to the tensors that they name.
 class Parts {
  public:
-  // `settings` is float64, and `formats` has a space after each name.
-  Parts(const std::vector<Tensor>& tensors, const Tensor& settings, std::string_view formats)
-      : tensors_(tensors), formats_(formats) {
-    TQ_CHECK(settings.is_cpu() && settings.scalar_type() == ScalarType::Double &&
-                 settings.is_contiguous(),
-             "settings must be contiguous float64 on the CPU");
-    settings_ = {static_cast<const double*>(settings.const_data_ptr()),
-                 static_cast<size_t>(settings.numel())};
+  explicit Parts(const std::vector<Tensor>& tensors) : tensors_(tensors) {}
+
+  const Tensor& tensor(Listed place) const {
+    TQ_CHECK(place >= 1 && place <= std::ssize(tensors_), "a part must name one of ",
+             tensors_.size(), " tensors, got ", place);
+    return tensors_[place - 1];
   }
 
-  const Tensor& tensor() {
-    TQ_CHECK(!tensors_.empty(), "tensors has too few entries");
-    return *std::exchange(tensors_, tensors_.subspan(1)).data();
-  }
-
-  double number() {
-    TQ_CHECK(!settings_.empty(), "settings has too few entries");
-    return std::exchange(settings_, settings_.subspan(1)).front();
-  }
-
-  bool flag() { return number() != 0; }
-
-  int64_t size() {
-    const double value = number();
-    TQ_CHECK(value >= 1 && value <= kMaxFeatures, "a size must be from 1 to ", kMaxFeatures,
-             ", got ", value);
-    return static_cast<int64_t>(value);
-  }
-
-  Norm norm(int64_t size) {
-    const Floats source(tensor(), "a norm's weight");
+  Norm norm(const NormPart& part, int64_t size) const {
+    const Floats source(tensor(part.weight), "a norm's weight");
     TQ_CHECK(source.rows() == 1 && source.width() == size, "a norm's weight must hold ", size,
              " values, got ", source.rows() * source.width());
-    Norm norm{std::vector<float>(size), static_cast<float>(number())};
+    Norm norm{std::vector<float>(size), static_cast<float>(part.epsilon)};
     active_isa().kernels.to_floats(source.data(), source.dtype, size, norm.weight.data());
-    const float offset = number();
+    const float offset = part.offset;
     for (float& value : norm.weight) value += offset;
     return norm;
   }
 
-  std::optional<Norm> optional_norm(int64_t size) {
-    return flag() ? std::optional(norm(size)) : std::nullopt;
+  std::optional<Norm> optional_norm(const NormPart& part, int64_t size) const {
+    return part.weight ? std::optional(norm(part, size)) : std::nullopt;
   }
 
   // Of `count` matrices, each with `columns` inputs.
-  Projection projection(int64_t columns, int64_t count = 1) {
-    const Tensor &packed = tensor(), &scales = tensor();
-    const size_t end = formats_.find(' ');
-    TQ_CHECK(end != formats_.npos, "formats has too few entries");
-    const Format& format = parse_format(formats_.substr(0, end));
-    formats_.remove_prefix(end + 1);
-    const int64_t rows = size(), its_columns = size();
-    TQ_CHECK(its_columns == columns, "a weight's in_features must be its input's width, ", columns,
-             "; got ", its_columns);
-    BoundWeight weight(packed, scales, format, rows, columns);
+  Projection projection(const MatrixPart& part, int64_t columns, int64_t count = 1) const {
+    const Tensor& packed = tensor(part.packed);
+    const Format& format =
+        parse_format(std::string_view(part.format, strnlen(part.format, sizeof(part.format))));
+    TQ_CHECK(part.columns == columns, "a weight's in_features must be its input's width, ", columns,
+             "; got ", part.columns);
+    BoundWeight weight(packed, tensor(part.scales), format, checked_size(part.rows), columns);
     TQ_CHECK(leading_count(packed.sizes(), kMatrixDims) == count, "packed must hold ", count,
              " matrices, got shape ", shape_text(packed.sizes()));
-    return {std::move(weight), flag()};
+    return {std::move(weight), part.is_int8 != 0};
   }
 
  private:
   std::span<const Tensor> tensors_;
-  std::span<const double> settings_;
-  std::string_view formats_;
 };
 
 }  // namespace tq::cpu

@@ -91,8 +91,8 @@ def test_generate_with_optimize_caches_only_its_own_heads(model_type, optimize_f
     for step in (optimize_, shard_) if optimize_first else (shard_, optimize_):
         step(sharded)
         assert_agree(sharded, whole)
-    calls, run = [], fused_layer.Plan.run
-    monkeypatch.setattr(fused_layer.Plan, "run", lambda *a: calls.append(1) or run(*a))
+    calls, run = [], fused_layer.FusedLayer.run
+    monkeypatch.setattr(fused_layer.FusedLayer, "run", lambda *a: calls.append(1) or run(*a))
     cache = QuantCache(sharded.config, "f32", "f32")
     tokens = sharded.generate(IDS, cache=cache, max_new_tokens=4)
     assert_same(tokens, whole.generate(IDS, max_new_tokens=4))

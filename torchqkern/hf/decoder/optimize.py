@@ -1,7 +1,4 @@
-"""optimize_: gives a model's decoder layers the forward pass of _fused.py, wherever that is right.
-
-Pickled models name this module, so FusedForward can never move.
-"""
+"""optimize_: gives decoder layers the forward pass of fused.py, wherever that is right."""
 
 import warnings
 import weakref
@@ -12,38 +9,28 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from torchqkern._ops.layout import FLOAT_DTYPES
+from torchqkern._architectures import ARCHITECTURES, architecture_of
+from torchqkern._architectures.base import Architecture
+from torchqkern._backends.layout import FLOAT_DTYPES
+from torchqkern.hf import _long_rope
 from torchqkern.hf._attention import NAME
-from torchqkern.hf.decoder.fused import Plan, foreign_module
-
-MODEL_TYPES = (
-    "llama",
-    "mistral",
-    "mixtral",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "qwen2_moe",
-    "qwen3_moe",
-    "gemma2",
-    "gemma3_text",
-    "granitemoe",
-)
+from torchqkern.hf.decoder.fused import FusedLayer, foreign_module
+from torchqkern.hf.decoder.reader import Reader
 
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 _NEEDED = {"position_embeddings", "cache"}
 _RECORDINGS = ("output_attentions", "output_router_logits")
 
 
-def _records(layer: Any, options: dict[str, Any]) -> bool:
-    config = layer.self_attn.config
+def _records(config: Any, options: dict[str, Any]) -> bool:
     return any(options.get(name, getattr(config, name, False)) for name in _RECORDINGS)
 
 
 class FusedForward:
     """The `forward` of one decoder layer. It leaves to the layer's class what it cannot do."""
 
-    plan: Plan | None = None
+    fused: FusedLayer | None = None
+    _class: type | None = None
 
     def __init__(self, layer: nn.Module) -> None:
         self._layer: Any = weakref.ref(layer)  # which holds this: a cycle would outlive `del model`
@@ -54,9 +41,9 @@ class FusedForward:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._layer = weakref.ref(state["layer"])
 
-    def _plan_for(self, layer: Any, x: Tensor, options: dict[str, Any]) -> Plan | None:
+    def _fused_for(self, layer: Any, x: Tensor, options: dict[str, Any]) -> FusedLayer | None:
         if not x.is_cpu:
-            self.plan = None  # which holds weights that the layer has since given up
+            self.fused = None  # which holds weights that the layer has since given up
             if not x.is_meta:
                 warnings.warn(
                     f"the layers of optimize_ run on the CPU alone; on {x.device.type} the model "
@@ -75,30 +62,31 @@ class FusedForward:
             )
             return None
         if x.dtype not in FLOAT_DTYPES or torch.is_autocast_enabled("cpu"):
-            self.plan = None  # which may hold weights that the layer has since given up
+            self.fused = None  # which may hold weights that the layer has since given up
             return None
         if not options.keys() >= _NEEDED or any(_GLOBAL_HOOKS):
             return None
-        plan = self.plan
-        if plan is None or not plan.is_current(layer):
-            plan = self.plan = Plan(layer)
-        if options.get("output_attentions") or (plan.may_record and _records(layer, options)):
+        fused = self.fused
+        if fused is None or not fused.is_current(layer) or type(layer) is not self._class:
+            self._class, architecture = type(layer), architecture_of(layer)
+            fused = self.fused = FusedLayer(layer, architecture) if architecture else None
+        if fused is None or not fused.is_possible or options.get("output_attentions"):
             return None
-        return plan if plan.is_possible else None
+        return None if fused.may_record and _records(fused.attention.config, options) else fused
 
     def __call__(self, hidden_states: Tensor, *args: Any, **options: Any) -> Tensor:
         layer = self._layer()
-        plan = None if is_compiling() or args else self._plan_for(layer, hidden_states, options)
-        if plan is None:
+        fused = None if is_compiling() or args else self._fused_for(layer, hidden_states, options)
+        if fused is None:
             return type(layer).forward(layer, hidden_states, *args, **options)
         mask, angles = options.pop("attention_mask"), options.pop("position_embeddings")
-        return plan.run(hidden_states, angles, mask.pattern, options.pop("cache"), options)
+        return fused.run(hidden_states, angles, mask.pattern, options.pop("cache"), options)
 
 
-def _check_layer(name: str, layer: nn.Module) -> None:
+def _check_layer(name: str, layer: nn.Module, architecture: Architecture) -> None:
     if "forward" in vars(layer) and not isinstance(layer.forward, FusedForward):
         raise ValueError(f"optimize_ cannot take {name}: another library has wrapped its forward")
-    if foreign := foreign_module(layer):
+    if foreign := foreign_module(layer, architecture, Reader()):
         raise ValueError(
             f"optimize_ cannot take {name}: its {foreign[0]} is a {type(foreign[1]).__name__}, and "
             "must be transformers' own"
@@ -114,21 +102,23 @@ def optimize_(model: nn.Module) -> None:
     config: Any = getattr(model, "config", None)
     if not isinstance(model, nn.Module) or config is None:
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
+    architecture = ARCHITECTURES.get(config.model_type)
     layers = {
         name: module
         for name, module in model.named_modules()
-        if type(module).__name__.endswith("DecoderLayer")
-        and type(module).__module__.startswith("transformers.models.")
+        if architecture is not None and architecture.class_of(module) == architecture.layer_class
     }
-    if config.model_type not in MODEL_TYPES or not layers:
+    if architecture is None or not layers:
         raise ValueError(
-            f"optimize_ takes transformers' own {', '.join(MODEL_TYPES)}; got "
+            f"optimize_ takes transformers' own {', '.join(ARCHITECTURES)}; got "
             f"{type(model).__name__}, of type {config.model_type}"
         )
     if elsewhere := {p.device.type for p in model.parameters()} - {"cpu"}:
         raise ValueError(f"model must be on the CPU, and has parameters on {elsewhere.pop()}")
     for name, layer in layers.items():
-        _check_layer(name, layer)
+        _check_layer(name, layer, architecture)
     model.set_attn_implementation(NAME)  # type: ignore[operator]
     for layer in layers.values():
         layer.forward = FusedForward(layer)
+    for module in model.modules():
+        _long_rope.follow(module)

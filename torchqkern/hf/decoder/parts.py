@@ -1,156 +1,135 @@
-"""Lists a decoder layer's weights and settings for the native ops, which csrc/cpu/layer/ reads.
+"""A decoder layer's weights and settings, as the structs of csrc/cpu/layer/parts.h.
 
-Walking the modules takes longer than a small layer's arithmetic, so it is done once. A `Reader`
-notes all that was read, and can tell in one pass whether any of it has been replaced since.
+An op takes a list of tensors and one struct, which costs less to pass than fifty arguments. A
+struct names a tensor by its place in the list, counted from 1, so that a part left out is all 0.
 """
 
-import sys
-from operator import is_
+from ctypes import Structure, c_char, c_double, c_int64
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchqkern._architectures.layer import Mixture, Mlp, Norm, activation_of
 from torchqkern._formats import GGML
+from torchqkern.hf.decoder.reader import Reader
 from torchqkern.nn import QuantLinear
 from torchqkern.nn.experts import TransformersExperts
 
-Arguments = tuple[list[Tensor], Tensor, str]
+Arguments = tuple[list[Tensor], Tensor]
 
-_IS_GELU = {"SiLUActivation": False, "SiLU": False, "silu": False}
-_IS_GELU |= {"GELUTanh": True, "gelu_tanh": True}
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class NormPart(Structure):
+    _fields_ = [("weight", c_int64), *_fields(c_double, "epsilon offset")]
+
+
+class MatrixPart(Structure):
+    _fields_ = [
+        *_fields(c_int64, "packed scales bias rows columns is_int8"),
+        ("format", c_char * 16),
+    ]
+
+
+class FeedForwardPart(Structure):
+    _fields_ = [
+        *_fields(MatrixPart, "gate up down"),
+        *_fields(c_int64, "is_gelu router experts top_k renormalizes"),
+    ]
+
+
+class BeforeAttention(Structure):
+    _fields_ = [
+        *_fields(c_int64, "head_dim query_width kv_width"),
+        *_fields(NormPart, "norm query_norm key_norm"),
+        *_fields(MatrixPart, "query key value"),
+    ]
+
+
+class AfterAttention(Structure):
+    _fields_ = [
+        ("residual_scale", c_double),
+        ("output", MatrixPart),
+        *_fields(NormPart, "after_attention before_feed_forward after_feed_forward"),
+        ("feed_forward", FeedForwardPart),
+    ]
 
 
 class NotNative(Exception):
     """A part of the layer has to be called as a module."""
 
 
-class Reader:
-    """Keeps flat lists with no repeats: each object that the check touches is a cache miss."""
-
-    def __init__(self) -> None:
-        self._seen: set[tuple[int, str]] = set()
-        self._places: list[dict[str, Any]] = []
-        self._names: list[str] = []
-        self._values: list[Any] = []
-        self._modules: list[nn.Module] = []
-        self._classes: list[type] = []  # quantize_ changes them in place
-        self._hooks: list[dict[int, Any]] = []
-        self._hook_counts: list[int] = []
-
-    def is_current(self) -> bool:
-        return (
-            all(map(is_, map(dict.get, self._places, self._names), self._values))
-            and list(map(type, self._modules)) == self._classes
-            and list(map(len, self._hooks)) == self._hook_counts
-        )
-
-    def __call__(self, holder: Any, name: str, default: Any = None) -> Any:
-        """The attribute, parameter or submodule of this name."""
-        state = vars(holder)
-        for place in (state.get("_parameters", {}), state.get("_modules", {}), state):
-            if name in place:
-                self._watch(place, name)
-                return place[name]
-        if hasattr(type(holder), name):  # a default that the instance may yet override
-            self._watch(state, name)
-        return getattr(type(holder), name, default)
-
-    def hooks(self, module: nn.Module) -> list[Any]:
-        """All that a call of the module would run beside its class's forward. Notes the class."""
-        tables = [module._forward_pre_hooks, module._forward_hooks]
-        if self._watch(vars(module), "forward"):
-            self._modules.append(module)
-            self._classes.append(type(module))
-            self._hooks += tables
-            self._hook_counts += map(len, tables)
-        found = [vars(module).get("forward"), *tables[0].values(), *tables[1].values()]
-        return [hook for hook in found if hook is not None]
-
-    def _watch(self, place: dict[str, Any], name: str) -> bool:
-        """Tells whether it is new."""
-        if (id(place), name) in self._seen:
-            return False
-        self._seen.add((id(place), name))
-        self._places.append(place)
-        self._names.append(sys.intern(name))
-        self._values.append(place.get(name))
-        return True
-
-
 class Parts:
-    """Each method appends what the method of that name in parts.h takes."""
+    """Makes the parts of one call, and lists the tensors that they name."""
 
     def __init__(self, read: Reader) -> None:
         self.read = read
         self.tensors: list[Tensor] = []
-        self.settings: list[float] = []
-        self.formats = ""
 
-    def arguments(self) -> Arguments:
-        settings = torch.tensor(self.settings, dtype=torch.float64, device="cpu")
-        return self.tensors, settings, self.formats
+    def arguments(self, whole: Structure) -> Arguments:
+        return self.tensors, torch.frombuffer(bytearray(whole), dtype=torch.uint8)
 
-    def add(self, *settings: float) -> None:
-        self.settings += settings
+    def _listed(self, tensor: Tensor) -> int:
+        self.tensors.append(tensor)
+        return len(self.tensors)
 
-    def tensor(self, module: nn.Module, name: str) -> None:
-        value = self.read(module, name)
-        if type(value) not in (Tensor, nn.Parameter):
+    def _plain(self, tensor: Tensor) -> int:
+        if type(tensor) not in (Tensor, nn.Parameter):
             raise NotNative
-        self.tensors.append(value)
+        return self._listed(tensor)
 
-    def norm(self, module: nn.Module) -> None:
-        """Gemma's norms alone call their epsilon `eps`, and add 1 to their weight."""
-        self.tensor(module, "weight")
-        eps = self.read(module, "eps")
-        self.add(*(self.read(module, "variance_epsilon"), 0) if eps is None else (eps, 1))
+    def norm(self, module: nn.Module | None, norm: Norm | None) -> NormPart:
+        if module is None or norm is None:
+            return NormPart()
+        weight = self._plain(self.read(module, "weight"))
+        return NormPart(weight, self.read(module, norm.eps), norm.offset)
 
-    def optional_norm(self, module: nn.Module | None) -> None:
-        self.add(module is not None)
-        if module is not None:
-            self.norm(module)
-
-    def projection(self, module: nn.Module, name: str = "weight") -> None:
-        if self.read.hooks(module) or type(module) not in (QuantLinear, TransformersExperts):
+    def matrix(self, module: nn.Module, name: str = "weight") -> MatrixPart:
+        read = self.read
+        if read.hooks(module) or type(module) not in (QuantLinear, TransformersExperts):
             raise NotNative
-        weight, activations = self.read(module, name), self.read(module, "activations")
+        weight, activations = read(module, name), read(module, "activations")
         if activations not in (None, "int8", "float"):
             raise NotNative
-        format, rows, columns = weight._description
-        self.tensors += [self.read(weight, "_packed"), weight._scales]  # replaced only together
-        self.formats += f"{format} "
-        self.add(rows, columns, activations == "int8" if activations else format in GGML)
+        (format, rows, columns), bias = weight._description, read(module, "bias")
+        return MatrixPart(
+            packed=self._listed(read(weight, "_packed")),
+            scales=self._listed(weight._scales),  # replaced only together
+            bias=0 if bias is None else self._plain(bias),
+            rows=rows,
+            columns=columns,
+            is_int8=activations == "int8" if activations else format in GGML,
+            format=format.encode(),
+        )
 
-    def linear(self, module: nn.Module) -> None:
-        self.projection(module)
-        has_bias = self.read(module, "bias") is not None
-        self.add(has_bias)
-        if has_bias:
-            self.tensor(module, "bias")
-
-    def feed_forward(self, block: nn.Module) -> None:
+    def feed_forward(self, block: nn.Module, kind: Mlp | Mixture) -> FeedForwardPart:
         read = self.read
-        if (experts := read(block, "experts")) is None:
-            self.add(1, 1, False)
-            activation = type(read(block, "act_fn") or read(block, "activation_fn")).__name__
-            layers = [read(block, f"{name}_proj") for name in ("gate_up", "gate", "up", "down")]
-            weights = [(layer, "weight") for layer in layers if layer is not None]
-            extras = [read(layer, "bias") for layer, _ in weights]
+        if isinstance(kind, Mlp):
+            part = FeedForwardPart(experts=1, top_k=1)
+            read.state(function := read(block, kind.activation))
+            activation = activation_of(function)
+            matrices = [self.matrix(read(block, name)) for name in (*kind.projections, kind.down)]
+            has_extras = any(matrix.bias for matrix in matrices)
         else:
-            router = read(block, "router") or read(block, "gate")
-            self.add(read(experts, "num_experts", 1), read(router, "top_k"), True)
-            self.tensor(router, "weight")
-            self.add(read(router, "norm_topk_prob", True))
+            router, experts = read(block, kind.router.module), read(block, kind.experts)
+            normalize = kind.router.normalize
+            part = FeedForwardPart(
+                router=self._plain(read(router, "weight")),
+                experts=read(experts, "num_experts", 1),
+                top_k=read(router, kind.router.top_k),
+                renormalizes=normalize is True or bool(read(router, normalize)),
+            )
             activation = read(experts, "activation")
-            names = ("gate_up", "gate", "up", "down")
-            weights = [(experts, name) for name in names if read(experts, name) is not None]
-            extras = [read(experts, "gate_up_bias"), read(experts, "down_bias")]
-            extras.append(read(block, "shared_expert"))
-        if activation not in _IS_GELU or any(extra is not None for extra in extras):
+            names = [n for n in ("gate_up", "gate", "up", "down") if read(experts, n) is not None]
+            matrices = [self.matrix(experts, name) for name in names]
+            biases = read(experts, "gate_up_bias"), read(experts, "down_bias")
+            has_extras = kind.shared is not None or any(bias is not None for bias in biases)
+        if activation not in ("silu", "gelu_tanh") or has_extras:
             raise NotNative
-        self.add(_IS_GELU[activation])
-        self.projection(*weights[0])
-        self.add(len(weights) == 2)
-        for module, name in weights[1:]:
-            self.projection(module, name)
+        part.is_gelu, part.gate, part.down = activation == "gelu_tanh", matrices[0], matrices[-1]
+        if len(matrices) == 3:
+            part.up = matrices[1]
+        return part

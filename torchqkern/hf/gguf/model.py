@@ -15,6 +15,7 @@ from torchqkern._gguf.header import TensorInfo
 from torchqkern._gguf.settings import Settings
 from torchqkern._weights.tensor import QuantTensor
 from torchqkern.distributed import shard_
+from torchqkern.hf import _long_rope
 from torchqkern.hf.gguf.config import make_config
 from torchqkern.hf.gguf.sources import Source, find_sources
 from torchqkern.hf.quantizer.quantizer import mark_quantized_
@@ -138,5 +139,6 @@ def load_model(
     if group is not None:
         shard_(model, group)
     model.generation_config.suppress_tokens = _suppressed_tokens(file, config.vocab_size)
+    _long_rope.follow(model)
     loader.warn_of_expansion()
     return model.eval()

@@ -1,0 +1,111 @@
+"""DecodeStep: one new position for each sequence, planned into buffers that a graph can hold.
+
+Planning is two small kernels before the graph, and each layer only runs. A window's rows form a
+ring in their block, which the table names over and over:
+
+    positions    0 1 2 3 | 4 5 6 7 | 8 9 ...
+    block_table     b    |    b    |    b
+
+so attention finds each position where it lies, and its window stops short of the overwritten ones.
+The idea of a plan that all layers run is FlashInfer's.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from torchqkern._kv.attention import Logits
+from torchqkern._kv.contiguous import Contiguous
+from torchqkern._kv.pool import Places
+
+# Growing means recording again, so a block at least doubles, and starts no smaller than this.
+MIN_CAPACITY = 256
+_RING_STEPS = 1 << 16  # that one table and mask reach
+
+
+def _make_room(layer: Contiguous, undo_to: int) -> None:
+    kept, capacity = layer.kept_for(undo_to), layer.pool.block_size
+    wanted = max(2 * kept, MIN_CAPACITY)
+    if layer.window is not None:
+        wanted = min(wanted, max(kept, layer.window) * 3 // 2 + 1)
+    wanted = max(wanted, layer.reserved)
+    if kept >= capacity or (layer.window is not None and capacity > 2 * wanted):
+        layer.move(kept, wanted)
+
+
+class DecodeStep:
+    """For layers with equal spans, windows and devices. It serves for as long as it `fits`.
+
+    `visible` is (batch, length), and False for padding. `undo_to` is the shortest length that a
+    crop must still be able to go back to.
+    """
+
+    def __init__(self, layers: list[Contiguous], visible: Tensor | None, undo_to: int) -> None:
+        for layer in layers:
+            _make_room(layer, undo_to)
+        self.layers, first = layers, layers[0]
+        batch, capacity, device = first.pool.blocks, first.pool.block_size, first.pool.device
+        self._memory = [(layer.pool, layer.keys) for layer in layers]
+        self._dropped = first.length - first.end  # the position of the first row ever in the block
+        self._reach = capacity if first.window is None else first.end + _RING_STEPS
+
+        sequences = torch.arange(batch + 1, device=device)
+        self._first_slots = sequences[:-1] * capacity
+        self.slots = torch.empty_like(self._first_slots)
+        self._key_length = torch.empty(1, dtype=torch.int64, device=device)
+        mask = None
+        if visible is not None:
+            mask = torch.ones(batch, self._reach, dtype=torch.bool, device=device)
+            mask[:, : first.end] = visible[:, self._dropped : first.length]
+        table = sequences[:-1, None].expand(batch, -(-self._reach // capacity))
+        self.places = Places(table, sequences, self._key_length.expand(batch), mask)
+
+    def fits(self, undo_to: int) -> bool:
+        """Whether the next position has room, in the memory that was planned for."""
+        first = self.layers[0]
+        return (
+            first.kept_for(undo_to) < first.pool.block_size
+            and first.end < self._reach
+            and first.length - first.end == self._dropped
+            and all(
+                layer.pool is pool and layer.keys is keys and layer.end == first.end
+                for layer, (pool, keys) in zip(self.layers, self._memory, strict=True)
+            )
+        )
+
+    def plan(self) -> None:
+        first = self.layers[0]
+        torch.add(self._first_slots, first.end % first.pool.block_size, out=self.slots)
+        self._key_length.fill_(first.end + 1)
+
+    def run(
+        self,
+        layer: Contiguous,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        logits: Logits,
+        window: int,
+    ) -> Tensor:
+        """Writes key and value, and attends. All are (batch, heads, 1, size), as the result is."""
+        balance = None if layer.keys.balance is None else layer.keys.balance[:, :, 0]
+        layer.pool.write(self.slots, key[:, :, 0], value[:, :, 0], balance)
+        return layer.pool.attend(self.places, query[:, :, 0], balance, logits, window)[:, :, None]
+
+    def advance(self, undo_to: int) -> None:
+        """After all layers have run."""
+        kept = self.layers[0].kept_for(undo_to)
+        for layer in self.layers:
+            layer.advance(1, kept)
+
+
+def decode_steps(
+    layers: Iterable[Contiguous], visible: Tensor | None, undo_to: int
+) -> list[DecodeStep]:
+    """One for each kind of layer: as a rule, for those that slide and for those that do not."""
+    kinds: dict[object, list[Contiguous]] = {}
+    for layer in layers:
+        kind = layer.span, layer.window, layer.reserved, layer.pool.block_size, layer.pool.device
+        kinds.setdefault(kind, []).append(layer)
+    return [DecodeStep(alike, visible, undo_to) for alike in kinds.values()]

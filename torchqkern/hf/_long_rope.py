@@ -1,0 +1,143 @@
+"""Keeps a cache right under a RoPE that depends on the sequence's length.
+
+LongRoPE turns all positions by its short factors up to the original context, and all by its long
+ones past it. What was cached before that switch is of no use after it. transformers notices this
+in Phi-3's `generate` alone, and then drops the cache that it was given for one of its own.
+"""
+
+import inspect
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin
+
+_PREPARE = "prepare_inputs_for_generation"
+
+
+def _ropes(config: Any) -> list[dict[str, Any]]:
+    """Its RoPE's parameters, or those for each kind of layer."""
+    parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return [kind for kind in parameters.values() if isinstance(kind, dict)] or [parameters]
+
+
+def switch_of(config: Any) -> int | None:
+    """The longest sequence that has the short factors, if there are long ones that differ."""
+    ropes = (rope for rope in _ropes(config) if rope.get("short_factor") != rope.get("long_factor"))
+    return next((rope["original_max_position_embeddings"] for rope in ropes), None)
+
+
+def _is_concerned(config: Any) -> bool:
+    """Phi-3 drops its cache at this attribute's length, whatever its RoPE is."""
+    return switch_of(config) is not None or hasattr(config, "original_max_position_embeddings")
+
+
+def _stale(switch: int) -> RuntimeError:
+    return RuntimeError(
+        f"this model's RoPE changes for the whole sequence once that passes {switch:,} tokens, so "
+        "the cache no longer holds. Call its reset(), and give the model all the tokens at once"
+    )
+
+
+class Guard:
+    """A QuantCache's: it refuses a call across the switch that nobody has seen to."""
+
+    def __init__(self, switch: int | None) -> None:
+        self.switch = switch
+        self.cleared_for: int | None = None  # the length after the call that has been seen to
+
+    @staticmethod
+    def of(config: Any) -> "Guard | None":
+        return Guard(switch_of(config)) if _is_concerned(config) else None
+
+    def check(self, length: int, more: int) -> None:
+        is_crossed = self.switch is not None and 0 < length <= self.switch < length + more
+        if is_crossed and self.cleared_for != length + more:
+            raise _stale(self.switch or 0)
+
+
+def _clear_for(cache: Any, length: int) -> None:
+    if isinstance(guard := getattr(cache, "rope", None), Guard):
+        guard.cleared_for = length
+
+
+class _Prepare:
+    """One model's prepare_inputs_for_generation. At the switch it fills the same cache again."""
+
+    def __init__(self, model: Any) -> None:
+        self._model: Any = weakref.ref(model)  # which holds this: a cycle would outlive `del model`
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"model": self._model()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._model = weakref.ref(state["model"])
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`generate` reads from it which arguments the model takes."""
+        model = self._model()
+        return inspect.signature(getattr(type(model), _PREPARE).__get__(model))
+
+    def __call__(self, input_ids: Tensor, cache: Any = None, **options: Any) -> dict[str, Any]:
+        model = self._model()
+        prepare, switch = getattr(type(model), _PREPARE), switch_of(model.config)
+        if cache is None:
+            return prepare(model, input_ids, **options)  # type: ignore[no-any-return]
+        past = int(cache.get_seq_length())
+        count = options.get("next_sequence_length") or input_ids.shape[1]
+        if switch is not None and past and _crosses(switch, past, count, options):
+            whole, prompt = input_ids, options.get("inputs_embeds")
+            if prompt is not None:
+                whole = torch.cat([prompt, model.get_input_embeddings()(input_ids)], 1)
+                options |= {"inputs_embeds": whole, "is_first_iteration": True}
+            if whole.shape[1] != past + count:
+                raise _stale(switch)
+            cache.reset()
+            options["next_sequence_length"] = None
+        _clear_for(cache, past + count)
+        if cache.is_compileable:  # for which it makes the masks
+            return prepare(model, input_ids, cache=cache, **options)  # type: ignore[no-any-return]
+        return prepare(model, input_ids, **options) | {"cache": cache}  # type: ignore[no-any-return]
+
+
+def _crosses(switch: int, past: int, count: int, options: dict[str, Any]) -> bool:
+    """RoPE goes by the largest position, which padding can hold back."""
+    positions = options.get("position_ids")
+    end = past + count if positions is None else int(positions[..., -1].max()) + 1
+    return end - count <= switch < end
+
+
+def follow(model: Any) -> None:
+    """Makes a model's `generate` right across the switch, with whatever cache. Ignores all else."""
+    is_new = isinstance(model, GenerationMixin) and _PREPARE not in vars(model)
+    if is_new and _is_concerned(model.config):
+        setattr(model, _PREPARE, _Prepare(model))
+
+
+@contextmanager
+def as_part_of(model: nn.Module, cache: Any, whole: int, length: int) -> Iterator[None]:
+    """A call that ends at `length` turns its positions as those of a sequence of `whole` tokens."""
+
+    def add_last(_: nn.Module, args: Any, options: dict[str, Any]) -> Any:
+        def longer(positions: Tensor) -> Tensor:
+            return torch.cat([positions, torch.full_like(positions[..., :1], whole - 1)], -1)
+
+        if "position_ids" in options:
+            return args, options | {"position_ids": longer(options["position_ids"])}
+        return (args[0], longer(args[1]), *args[2:]), options
+
+    def drop_last(_: nn.Module, args: Any, angles: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tuple(x[..., :-1, :] for x in angles)
+
+    _clear_for(cache, length)
+    with ExitStack() as hooks:
+        kinds = {rope.get("rope_type") for rope in _ropes(model.config)} if whole > length else ()
+        if "longrope" in kinds or "dynamic" in kinds:
+            rotary = model.get_decoder().rotary_emb  # type: ignore[operator]
+            hooks.enter_context(rotary.register_forward_pre_hook(add_last, with_kwargs=True))
+            hooks.enter_context(rotary.register_forward_hook(drop_last))
+        yield
