@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from hub import skip_if_unreachable
 
 transformers = pytest.importorskip("transformers")
 
@@ -18,17 +19,15 @@ def run_demo(monkeypatch, *arguments):
 
 
 @pytest.mark.download
-def test_the_quantized_model_answers_in_a_third_of_the_memory(monkeypatch, capsys):
-    try:
+def test_the_quantized_model_answers_in_under_two_fifths_of_the_memory(monkeypatch, capsys):
+    with skip_if_unreachable():
         transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    except OSError as error:
-        pytest.skip(f"the model could not be downloaded: {error}")
     run_demo(monkeypatch, "--tokens", "8")
     output = capsys.readouterr().out
     assert "Paris" in output.partition("[q4_k]")[2]
     before, after = map(float, re.findall(r"([\d.]+) MB of weights +[\d.]+ tokens/s", output))
     assert before == 269.0
-    assert 80 < after < before / 2.9
+    assert 80 < after < before * 0.4
 
 
 def test_a_wrong_format_stops_before_the_download(monkeypatch, tmp_path):

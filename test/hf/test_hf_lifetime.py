@@ -4,23 +4,20 @@ import copy
 import gc
 import pickle
 import weakref
-from functools import partial
 
 import pytest
 import torch
 from gguf_files import small_model, write_model
 from support import assert_same
-from tiny_models import logits
+from tiny_models import logits, tiny_model
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import torchqkern as tq
 from torchqkern.hf import QuantCache, TorchqkernConfig, load_gguf, optimize_
-from torchqkern.nn import _hf_saving
 
 
 def quantized(model_type="llama"):
-    model = small_model(model_type)
-    model.set_attn_implementation("sdpa")  # as from_pretrained gives
+    model = tiny_model(model_type)
     tq.quantize_(model, "q8_0")
     return model
 
@@ -30,7 +27,7 @@ def made(way, folder):
         return load_gguf(write_model(folder / "model.gguf", small_model("granitemoe")))
     if way == "quantize_":
         return quantized("granitemoe")
-    (quantized if way == "saved" else small_model)("granitemoe").save_pretrained(folder)
+    (quantized if way == "saved" else tiny_model)("granitemoe").save_pretrained(folder)
     options = {} if way == "saved" else {"quantization_config": TorchqkernConfig("q8_0")}
     return AutoModelForCausalLM.from_pretrained(folder, **options)
 
@@ -56,7 +53,7 @@ def test_del_frees_the_weights_at_once(way, tmp_path):
 
 @pytest.mark.usefixtures("no_collector")
 def test_quantize_frees_the_float_weights_at_once():
-    model = small_model("mixtral")
+    model = tiny_model("mixtral")
     floats = [weakref.ref(p) for name, p in model.named_parameters() if "_proj" in name]
     tq.quantize_(model, "q8_0")
     assert floats and all(weight() is None for weight in floats)
@@ -69,10 +66,13 @@ def test_a_model_that_nothing_names_can_be_saved(duplicate, tmp_path):
     assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
 
 
-def test_a_float_model_of_the_same_class_keeps_transformers_own_method():
-    assert quantized().save_pretrained.__module__.startswith("torchqkern")
-    for method in (small_model().save_pretrained, LlamaForCausalLM.save_pretrained):
-        assert method.__module__.startswith("transformers")
+def test_transformers_classes_stay_as_they_are():
+    model = quantized()
+    assert isinstance(model, LlamaForCausalLM) and type(model).__name__ == "LlamaForCausalLM"
+    assert type(tiny_model()) is LlamaForCausalLM
+    for cls in LlamaForCausalLM.__mro__:
+        added = [getattr(value, "__module__", None) or "" for value in vars(cls).values()]
+        assert not any(module.startswith("torchqkern") for module in added)
 
 
 def test_a_subclass_with_its_own_save_pretrained_runs_it_once(tmp_path):
@@ -119,13 +119,5 @@ def test_a_subclass_that_takes_few_arguments_can_be_saved(tmp_path):
 
     model = Narrow(quantized().config).eval()
     tq.quantize_(model, "q8_0")
-    model.save_pretrained(tmp_path)
-    assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
-
-
-def test_a_model_with_the_method_bound_as_in_old_pickles_can_be_saved(tmp_path):
-    model = quantized()
-    del model._torchqkern_saver
-    model.save_pretrained = partial(_hf_saving.save_pretrained, model)
     model.save_pretrained(tmp_path)
     assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))

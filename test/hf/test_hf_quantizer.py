@@ -1,20 +1,19 @@
-"""from_pretrained with a TorchqkernConfig, and adapters on top."""
+"""from_pretrained with a TorchqkernConfig."""
 
 import copy
 import pickle
 import weakref
 
-import peft
 import pytest
 import torch
-from gguf_files import small_model, write_model
+import transformers
 from safetensors.torch import load_file, save_file
 from support import assert_same, needs_cuda
 from tiny_models import ARCHITECTURES, formats, logits, tiny_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import torchqkern as tq
-from torchqkern.hf import TorchqkernConfig, load_gguf
+from torchqkern.hf import TorchqkernConfig
 from torchqkern.hf.quantizer import loading
 
 
@@ -114,11 +113,26 @@ def test_bad_arguments_are_errors(llama):
 
 @pytest.mark.parametrize("device_map", ["cpu", "auto", pytest.param("cuda", marks=needs_cuda)])
 def test_a_device_map_with_one_device(device_map, llama, tmp_path):
-    model = load(llama, "fp6", device_map=device_map)
+    options = {"device_map": device_map, "use_kernels": False}  # the hub's would round otherwise
+    model = load(llama, "fp6", **options)
     assert_same(logits(model), logits(load(llama, "fp6").to(model.device)))
     model.save_pretrained(tmp_path / "saved")
-    again = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", device_map=device_map)
+    again = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", **options)
     assert_same(logits(again), logits(model))
+
+
+def test_loading_for_a_gpu_does_not_need_the_hubs_kernels(llama, monkeypatch):
+    kernelize = transformers.modeling_utils.kernelize
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    monkeypatch.setattr(
+        transformers.modeling_utils,
+        "kernelize",
+        lambda model, device_map: kernelize(model, device_map={"": "cuda"}),
+    )
+    with pytest.warns(UserWarning, match="runs without the hub's kernels"):
+        model = load(llama)
+    assert_same(logits(model.train().eval()), logits(load(llama, use_kernels=False)))
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
@@ -127,53 +141,3 @@ def test_a_copy_saves_its_own_weights(clone, llama, tmp_path):
     other.model.norm.weight.data *= 2
     other.save_pretrained(tmp_path / "copy")
     assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "copy")), logits(other))
-
-
-def lora(**options):
-    return peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], **options)
-
-
-def test_lora_trains_and_its_adapter_reloads(llama, tmp_path):
-    model = peft.get_peft_model(peft.prepare_model_for_kbit_training(load(llama)), lora())
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.02)
-    ids, losses = torch.randint(256, (2, 12)), []
-    for _ in range(8):
-        losses.append(model(ids, labels=ids).loss)
-        losses[-1].backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    assert losses[-1] < 0.8 * losses[0]
-    model.save_pretrained(tmp_path / "adapter")
-    again = peft.PeftModel.from_pretrained(load(llama), tmp_path / "adapter")
-    assert_same(logits(again), logits(model.eval()))
-
-
-def test_an_adapter_added_by_transformers_is_saved_alone(llama, tmp_path):
-    load(llama).save_pretrained(tmp_path / "base")
-    model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
-    model.add_adapter(lora(init_lora_weights=False))
-    model.save_pretrained(tmp_path / "adapter")
-    assert not (tmp_path / "adapter" / "model.safetensors").exists()
-    assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")), logits(model))
-
-
-@pytest.mark.parametrize("target", ["q_proj", "embed_tokens"])
-def test_lora_on_a_gguf_model_has_gradients_and_is_not_merged(target, tmp_path):
-    base = load_gguf(write_model(tmp_path / "model.gguf", small_model("mixtral")))
-    config = peft.LoraConfig(r=4, target_modules=[target], init_lora_weights=False)
-    model, ids = peft.get_peft_model(base, config), torch.arange(8)[None]
-    before = logits(model)
-    model(ids, labels=ids).loss.backward()
-    assert all(p.grad.any() for p in model.parameters() if p.requires_grad)
-    with pytest.raises(NotImplementedError, match="QuantTensor does not support"):
-        model.merge_adapter()
-    assert_same(logits(model), before)
-
-
-@pytest.mark.parametrize("safe_merge", [False, True])
-def test_merging_raises_and_leaves_the_adapter_working(safe_merge, llama):
-    model = peft.get_peft_model(load(llama), lora(init_lora_weights=False))
-    before = logits(model)
-    with pytest.raises(NotImplementedError, match="QuantTensor does not support"):
-        model.merge_and_unload(safe_merge=safe_merge)
-    assert_same(logits(model), before)

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -27,7 +28,6 @@ DATA = Path(__file__).parents[1] / "data"
 def quantized(architecture="llama", format="q4_0", **options):
     model = tiny_model(architecture, **options)
     tq.quantize_(model, format)
-    mark_quantized_(model)
     return model
 
 
@@ -63,6 +63,56 @@ def test_a_model_quantized_in_place_saves_over_a_float_one(tmp_path):
     assert_reloads(model, tmp_path)
 
 
+def put_in_by_hand(model):
+    attention = model.model.layers[0].self_attn
+    attention.q_proj = tq.nn.QuantLinear(tq.quantize(attention.q_proj.weight, "q4_0"))
+
+
+PARTS = {
+    "the body": lambda model: tq.quantize_(model.model, "q4_0"),
+    "a layer": lambda model: tq.quantize_(model.model.layers[1].mlp, "q4_0"),
+    "the head": lambda model: tq.quantize_(model.lm_head, "q4_0"),
+    "a wrapper": lambda model: tq.quantize_(torch.nn.ModuleDict({"lm": model}), "q4_0"),
+    "a layer by hand": put_in_by_hand,
+    "an embedding by hand": lambda model: model.set_input_embeddings(
+        tq.nn.QuantEmbedding.from_embedding(model.get_input_embeddings(), "q8_0")
+    ),
+    "a state dict": lambda model: model.load_state_dict(
+        quantized("mixtral").state_dict(), strict=False, assign=True
+    ),
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_model_that_is_quantized_in_part_or_from_outside_is_saved(part, tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    PARTS[part](model)
+    assert any(formats(assert_reloads(model, tmp_path)).values())
+
+
+def test_the_body_of_a_quantized_model_is_saved(tmp_path):
+    body, ids = quantized(tie_word_embeddings=True).model, torch.arange(5)[None]
+    body.save_pretrained(tmp_path)
+    assert_same(AutoModel.from_pretrained(tmp_path)(ids)[0], body(ids)[0])
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "granitemoe"])
+def test_the_settings_of_layers_are_kept(architecture, tmp_path):
+    model = quantized(architecture)
+    mlp = list(model.model.layers[1].modules())
+    experts = [module for module in mlp if isinstance(module, tq.nn.QuantExperts)]
+    for layer in [model.lm_head, model.model.layers[0].self_attn.q_proj, *experts]:
+        layer.activations = "float"
+    for layer in experts:
+        layer.keep_on_cpu, layer.activation = True, "relu"
+    again = assert_reloads(assert_reloads(model, tmp_path), tmp_path)
+    assert not any("lm_head" in key for key in load_file(tmp_path / "model.safetensors"))
+    for name in ("activations", "keep_on_cpu", "activation"):
+        found, expected = ([getattr(m, name, 0) for m in one.modules()] for one in (again, model))
+        assert found == expected
+
+
 def test_reloading_follows_the_file(tmp_path):
     model = tiny_model("mixtral")
     tq.quantize_(model, "fp5", filter=lambda module, name: "q_proj" in name)
@@ -72,7 +122,6 @@ def test_reloading_follows_the_file(tmp_path):
     gate, up = experts.gate_up.dequantize().chunk(2, 1)
     pair = tq.quantize(gate, "q4_0"), tq.quantize(up, "q5_0")
     model.model.layers[0].mlp.experts = type(experts)(pair, experts.down)
-    mark_quantized_(model)
     assert len(set(formats(assert_reloads(model, tmp_path)).values())) == 6
 
 
@@ -82,7 +131,6 @@ def test_a_model_from_a_gguf_file_reloads(architecture, tmp_path):
         return "q5_0" if "gate" in name else "q8_0"
 
     model = load_gguf(write_model(tmp_path / "model.gguf", small_model(architecture), format))
-    mark_quantized_(model)
     model.save_pretrained(tmp_path / "saved")
     again = load(tmp_path / "saved", attn_implementation=model.config._attn_implementation)
     assert formats(again) == formats(model)
@@ -107,28 +155,37 @@ def test_another_dtype_or_class_may_load_it(tmp_path):
     assert_same(AutoModel.from_pretrained(tmp_path)(ids)[0], model.model(ids)[0])
 
 
-def test_a_model_saved_in_version_1_still_loads():
-    model = load(DATA / "pretrained_v1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_model_saved_in_each_version_loads(version):
+    model = load(DATA / f"pretrained_v{version}")
     assert set(formats(model).values()) == {None, "fp6_e3m2", "q4_0", "q5_0", "q8_0"}
-    assert_near(
-        logits(model), load_file(DATA / "pretrained_v1_logits.safetensors")["logits"], "int8"
-    )
+    expected = load_file(DATA / "pretrained_v1_logits.safetensors")["logits"]
+    assert_near(logits(model), expected, "int8")
+    assert model.lm_head.activations == {1: None, 2: "int8"}[version]
 
 
 def test_a_later_version_is_refused(tmp_path):
     quantized().save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    assert config["quantization_config"]["version"] == 1
-    config["quantization_config"] |= {"version": 2, "a_new_option": True}
+    assert config["quantization_config"]["version"] == 2
+    config["quantization_config"] |= {"version": 3, "a_new_option": True}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=r"version 2 .* upgrade torchqkern"):
+    with pytest.raises(ValueError, match=r"version 3 .* upgrade torchqkern"):
         load(tmp_path)
 
 
-def test_loading_without_the_import_says_what_to_import():
-    code = "import sys, transformers as t; t.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
-    command = [sys.executable, "-c", code, DATA / "pretrained_v1"]
+def test_without_the_import_a_model_saves_and_loading_says_what_to_import(tmp_path):
+    code = """if True:
+        import sys, torchqkern, transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+        torchqkern.quantize_(model.model.layers, "q8_0")
+        model.save_pretrained(sys.argv[1])
+        transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+    """
+    tiny_model().save_pretrained(tmp_path)
+    command = [sys.executable, "-c", code, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "q8_0" in formats(load(tmp_path)).values()
     assert done.returncode == 1
     assert done.stderr.strip().endswith("import torchqkern.hf before loading this model")
 
@@ -190,6 +247,21 @@ def test_a_failed_write_leaves_the_folder_as_it_was(
         model.save_pretrained(tmp_path, max_shard_size="50kB")
     assert contents(tmp_path) == before
     assert_reloads(model, tmp_path)
+
+
+def test_a_kill_waits_until_the_files_are_in_place(tmp_path, monkeypatch):
+    quantized().save_pretrained(tmp_path)
+    model, replace, seen = quantized(format="fp6"), os.replace, []
+    monkeypatch.setattr(
+        os, "replace", lambda *paths: [replace(*paths), signal.raise_signal(signal.SIGTERM)]
+    )
+    previous = signal.signal(signal.SIGTERM, lambda *_: seen.append(sorted(os.listdir(tmp_path))))
+    try:
+        model.save_pretrained(tmp_path)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert seen[0] == ["config.json", "generation_config.json", "model.safetensors"]
+    assert_same(logits(load(tmp_path)), logits(model))
 
 
 def test_saving_replaces_the_previous_checkpoint_and_nothing_else(tmp_path):

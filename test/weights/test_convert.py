@@ -123,18 +123,9 @@ def test_layers_that_use_their_weight_directly_stay_float():
 
 
 def test_a_transformers_model_generates_and_stays_tied(device):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.LlamaConfig(
-        vocab_size=99,
-        hidden_size=64,
-        intermediate_size=96,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        tie_word_embeddings=True,
-    )
-    model = transformers.LlamaForCausalLM(config).eval()
+    model = pytest.importorskip("tiny_models").tiny_model(tie_word_embeddings=True)
     twin = copy.deepcopy(model).to(device)
-    tq.quantize_(model, "fp6")
+    tq.quantize_(model, "fp6", head="fp6")
     model.to(device).tie_weights()
     assert isinstance(model.lm_head.weight, tq.QuantTensor)
     assert model.lm_head.weight is model.get_input_embeddings().weight

@@ -1,12 +1,13 @@
-"""What is saved. The files in data/ were written by release 0.1: never write them again."""
+"""What is saved. The files in data/ are from when their version was new: never write them again."""
 
 import copy
+import json
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import assert_near, assert_same, both_kinds, quant_linear
+from support import assert_near, assert_same, both_kinds, quant_linear, reloaded
 
 import torchqkern as tq
 
@@ -23,8 +24,10 @@ def stored_values():
     }
 
 
-@pytest.mark.parametrize("name", ["state_dict_v1.pt", "plain_v1.pt"])
-def test_version_1_opens(name):
+@pytest.mark.parametrize(
+    "name", [f"{form}_v{n}.pt" for form in ("state_dict", "plain") for n in (1, 2)]
+)
+def test_each_version_opens(name):
     state = tq.from_plain(torch.load(DATA / name, weights_only=True))
     assert [(w.format, w.dtype) for w in state.values()] == [
         ("q8_0", torch.float32),
@@ -88,6 +91,67 @@ def test_a_changed_byte_is_noticed(tmp_path):
         path.write_bytes(whole.replace(good, good[:-1] + bytes([good[-1] ^ 1])))
         with pytest.raises(ValueError, match="does not match its checksum"):
             torch.load(path, mmap=True)
+
+
+def edited(header, **changes):
+    text = json.dumps(json.loads(bytes(header.tolist())) | changes)
+    return torch.tensor(list(text.encode()), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("format", "part", "damage"),
+    [
+        ("q4_0", "data", lambda t: t.roll(32, 0)),
+        ("q4_0", "data", lambda t: t.view(2, 20, -1)),
+        ("fp6", "scales", lambda t: t.flip(0)),
+        ("q4_0", "header", lambda t: edited(t, format="iq4_nl")),
+        ("fp6", "header", lambda t: edited(t, format="fp6_e2m3")),
+        ("q4_0", "header", lambda t: edited(t, dtype="float16")),
+        ("q4_0", "header", lambda t: edited(t, settings={"activations": "float"})),
+    ],
+)
+def test_the_checksum_sees_order_and_meaning(format, part, damage):
+    plain = tq.to_plain(quant_linear(format).state_dict())
+    plain[f"weight.quant_{part}"] = damage(plain[f"weight.quant_{part}"])
+    if plain["weight.quant_data"].dim() == 3:
+        plain["weight.quant_scales"] = torch.empty(2, 0)
+    with pytest.raises(ValueError, match="does not match its checksum"):
+        tq.from_plain(plain)
+
+
+def test_version_1_is_still_checked():
+    plain = torch.load(DATA / "plain_v1.pt", weights_only=True)
+    plain["0.weight.quant_data"][1, 5] += 1
+    with pytest.raises(ValueError, match="does not match its checksum"):
+        tq.from_plain(plain)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(
+    "carry",
+    [
+        lambda state: reloaded(state, weights_only=True),
+        lambda state: tq.from_plain(tq.to_plain(state)),
+        lambda state: {key: value.detach().clone() for key, value in state.items()},
+        copy.deepcopy,
+    ],
+)
+def test_a_state_dict_carries_the_settings_of_layers(carry, assign):
+    def layers():
+        weights = (tq.quantize(torch.randn(2, n, 32), "q8_0") for n in (64, 32))
+        linears = (quant_linear("q4_0") for _ in range(2))
+        return torch.nn.ModuleList([*linears, tq.nn.QuantExperts(*weights)])
+
+    source, target = layers(), layers()
+    for layer in source:
+        layer.activations = "float"
+    source[2].keep_on_cpu, target[1].activations = True, "int8"
+    target.load_state_dict(carry(source.state_dict()), assign=assign)
+    assert [layer.activations for layer in target] == ["float", "int8", "float"]
+    assert target[2].keep_on_cpu
+    target[0].activations, fresh = None, layers()
+    fresh.load_state_dict(carry(target.state_dict()), assign=assign)
+    assert fresh[0].activations is None
 
 
 def test_the_old_file_format_is_refused_not_misread(tmp_path):

@@ -94,6 +94,14 @@ def test_assigning_data_replaces_the_weight():
     assert_same(weight.dequantize(torch.float32).double(), values)
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_plain_tensor_refuses_it_as_data(mode):
+    plain = torch.nn.Parameter(torch.ones(5, 64))
+    with mode(), pytest.raises(RuntimeError, match="incompatible tensor type"):
+        plain.data = random_weight("q4_0", 5, 64)[0]
+    assert plain.sum() == 5 * 64
+
+
 WRITES = {
     "add_": lambda w: w.add_(1),
     "data.add_": lambda w: w.data.add_(1),

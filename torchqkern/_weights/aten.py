@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchqkern._backends.layout import check_device, packed_shape
 from torchqkern._formats import lookup
-from torchqkern._ops.layout import check_device, packed_shape
 from torchqkern._weights.tensor import (
     ATEN_HANDLERS,
     QuantTensor,
     check_dtype,
+    finish,
     from_canonical,
     functional_linear,
     outside_inference_mode,
@@ -31,8 +32,15 @@ def _map(weight: QuantTensor, change: Callable[[Tensor], Tensor]) -> QuantTensor
     return QuantTensor(packed, scales, weight._description, weight.dtype)
 
 
+def _with_settings(copy: QuantTensor, weight: QuantTensor) -> QuantTensor:
+    if weight._settings:
+        copy._settings = weight._settings
+    return copy
+
+
 def _alias(weight: QuantTensor) -> QuantTensor:
-    return QuantTensor(weight._packed, weight._scales, weight._description, weight.dtype)
+    alias = QuantTensor(weight._packed, weight._scales, weight._description, weight.dtype)
+    return _with_settings(alias, weight)
 
 
 def _target(
@@ -60,10 +68,11 @@ def _copy(weight: QuantTensor, **options: Any) -> QuantTensor:
     if device.type == weight.device.type:
         with outside_inference_mode():
             parts = weight._packed.to(device, copy=True), weight._scales.to(device, copy=True)
-        return QuantTensor(*parts, weight._description, dtype)
+        return _with_settings(QuantTensor(*parts, weight._description, dtype), weight)
     format, _, in_features = weight._description
     data = weight._canonical()
-    return from_canonical(data, weight._scales, lookup(format), in_features, dtype, device)
+    copy = from_canonical(data, weight._scales, lookup(format), in_features, dtype, device)
+    return _with_settings(copy, weight)
 
 
 def _zeros_like(weight: QuantTensor, **options: Any) -> QuantTensor:
@@ -94,10 +103,14 @@ def _copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Te
         )
     if source.device != target.device:
         source = _copy(source, device=target.device)
-    target._packed.copy_(source._packed)
-    target._scales.copy_(source._scales)
-    # Dispatch is below autograd here; this lets a pending backward pass notice the write.
-    torch.autograd.graph.increment_version(target._packed)
+
+    def write() -> None:
+        target._packed.copy_(source._packed)
+        target._scales.copy_(source._scales)
+        # Dispatch is below autograd here; this lets a pending backward pass notice the write.
+        torch.autograd.graph.increment_version(target._packed)
+
+    finish(write)
     return target
 
 
@@ -112,6 +125,19 @@ def _stack_view(op: Callable[..., Tensor]) -> Callable[..., QuantTensor]:
 
     return view
 
+
+def _can_take_data(target: Tensor, source: Tensor) -> bool:
+    """torch asks this before `target.data = source`, which leaves a plain tensor no memory."""
+    if isinstance(source, QuantTensor) and not isinstance(target, QuantTensor):
+        return False
+    with torch._C.DisableTorchFunction():
+        return aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+
+
+# The op is composite, so __torch_dispatch__ never sees it. This key comes before it is decomposed,
+# and plain tensors do not have it.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot")
 
 ATEN_HANDLERS.update(
     {

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copyreg
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any
@@ -12,12 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchqkern._backends.layout import FLOAT_DTYPES, check_device
 from torchqkern._formats import GGML, Format, lookup
 from torchqkern._ops import autograd
-from torchqkern._ops.layout import FLOAT_DTYPES, check_device
 from torchqkern._ops.library import ops
+from torchqkern._weights.adapters import copying_to_train
 
-# What each supported aten op does to a QuantTensor; _aten.py fills it.
+# What each supported aten op does to a QuantTensor; aten.py fills it.
 ATEN_HANDLERS: dict[Any, Callable[..., Any]] = {}
 # The torch functions that run on its quantized values; the modules that define them fill it.
 FUNCTION_HANDLERS: dict[Any, Callable[..., Any]] = {}
@@ -29,6 +31,15 @@ def outside_inference_mode() -> AbstractContextManager[Any]:
     """Weights outlive the mode they were made in, so none of their parts is an inference tensor."""
     # torch.inference_mode(False) is this guard, in a wrapper that costs several times as much.
     return torch._C._InferenceMode(False) if torch.is_inference_mode_enabled() else _NO_CONTEXT
+
+
+def finish(writes: Callable[[], None]) -> None:
+    """Runs `writes`, which belong together and can be repeated, to their end even after Ctrl-C."""
+    try:
+        writes()
+    except KeyboardInterrupt:
+        writes()
+        raise
 
 
 def check_dtype(dtype: torch.dtype, name: str) -> None:
@@ -56,6 +67,7 @@ class QuantTensor(Tensor):
     _packed: Tensor  # uint8, in the layout of its device
     _scales: Tensor  # FP32
     _description: tuple[str, int, int]  # format, out_features, in_features: as the ops take them
+    _settings: Mapping[str, Any] = {}  # in a state dict, those of the layer that it came from
 
     @staticmethod
     def __new__(
@@ -138,10 +150,14 @@ class QuantTensor(Tensor):
                 f"the data of a QuantTensor must be a QuantTensor, got {type(other).__name__}; "
                 f"assign torchqkern.quantize(tensor, {self.format!r})"
             )
-        with torch._C.DisableTorchFunctionSubclass():
-            Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
-        self._packed, self._scales = other._packed, other._scales
-        self._description = other._description
+
+        def take_over() -> None:
+            with torch._C.DisableTorchFunctionSubclass():
+                Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+            self._packed, self._scales = other._packed, other._scales
+            self._description = other._description
+
+        finish(take_over)
 
     def storage(self) -> Any:
         """safetensors asks for this, and so does transformers' save_pretrained."""
@@ -158,7 +174,9 @@ class QuantTensor(Tensor):
     def is_shared(self) -> bool:
         return self._packed.is_shared()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> QuantTensor:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if id(self) not in memo and copying_to_train():
+            memo[id(self)] = torch.nn.Parameter(self.dequantize())
         if id(self) not in memo:
             with outside_inference_mode():
                 copy = QuantTensor(self._packed, self._scales, self._description, self.dtype)
@@ -167,9 +185,7 @@ class QuantTensor(Tensor):
         return memo[id(self)]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        from torchqkern import _stored  # which imports this module
-
-        return _stored.reduce(self)
+        return copyreg.dispatch_table[QuantTensor](self)  # type: ignore[return-value]  # _stored.py's
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return ["_packed", "_scales"], (self._description, self.dtype)

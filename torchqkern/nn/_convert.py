@@ -3,16 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
+import torch
 from torch import Tensor, nn
 
 from torchqkern._formats import Format, lookup
 from torchqkern._weights.tensor import QuantTensor, quantize
 from torchqkern.nn import QuantEmbedding, QuantExperts, QuantLinear, _hf_experts
+from torchqkern.nn._hf_models import heads_of, models_around, models_in
 from torchqkern.nn._hf_saving import make_saveable
-from torchqkern.nn._module import become
+from torchqkern.nn._module import all_or_nothing, become
+from torchqkern.nn._report import LayerReport, QuantizeReport
 
 Filter = Callable[[nn.Module, str], bool]
 Outcome = tuple[str | None, str]  # a format, or None for floating point, and a note
@@ -22,39 +24,7 @@ _FILTERED, _ALREADY = "left out by the filter", "already quantized"
 _QUANTIZED_CLASS: dict[type, type] = {nn.Linear: QuantLinear, nn.Embedding: QuantEmbedding}
 # What models call the layers beside their `experts` that decide how much each expert counts.
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
-
-
-@dataclass(frozen=True)
-class LayerReport:
-    """What became of one weight. `format` is None if it stays in floating point."""
-
-    name: str
-    shape: tuple[int, ...]
-    format: str | None
-    note: str = ""
-
-
-@dataclass(frozen=True)
-class QuantizeReport:
-    """What `quantize_` did. The byte counts are those of all the model's parameters."""
-
-    layers: tuple[LayerReport, ...]
-    bytes_before: int
-    bytes_after: int
-
-    def __str__(self) -> str:
-        groups = defaultdict(list)
-        for layer in self.layers:
-            groups[layer.format or "float", layer.note].append(layer.name or "(the model)")
-        lines = [f"parameters: {_size(self.bytes_before)} -> {_size(self.bytes_after)}"]
-        for (format, note), names in groups.items():
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            lines.append(f"  {format}: {names[0]}{more}" + (f" ({note})" if note else ""))
-        return "\n".join(lines if groups else [*lines, "  no layer to quantize was found"])
-
-
-def _size(nbytes: int) -> str:
-    return f"{nbytes / 1e6:,.1f} MB" if nbytes >= 1e6 else f"{nbytes / 1e3:.1f} kB"
+_HEAD_FORMATS = ("q6_k", "q8_0")  # the first that fits, as in llama.cpp
 
 
 def formats_of(model: nn.Module) -> Counter[str]:
@@ -79,6 +49,37 @@ def _fit(format: Format, in_features: int) -> Outcome:
     return (format.fallback, note) if fits else (None, f"{note}; FPx formats fit")
 
 
+@cache
+def _error(format: str) -> float:
+    """The format's relative error on normal weights."""
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(16, 4096, generator=generator, dtype=torch.float32, device="cpu")
+    return float((quantize(weight, format).dequantize() - weight).norm() / weight.norm())
+
+
+def _fit_head(body: Format, in_features: int) -> Outcome:
+    """No later layer averages the head's errors away, so it never gets a coarse format."""
+    format = next((name for name in _HEAD_FORMATS if lookup(name).fits(in_features)), None)
+    if format is None:
+        return None, f"the head takes {' or '.join(_HEAD_FORMATS)}, and neither fits; pass `head`"
+    if _error(body.name) <= _error(format):
+        return _fit(body, in_features)
+    return format, "the head"
+
+
+def _peft_obstacles(model: nn.Module) -> dict[nn.Module, str]:
+    """The modules that must stay in floating point for peft's adapters to work."""
+    obstacles: dict[nn.Module, str] = {}
+    for owner in model.modules():
+        names = getattr(type(owner), "adapter_layer_names", ())
+        for name, child in owner.named_children():
+            if name in (*names, "prompt_encoder"):
+                obstacles |= dict.fromkeys(child.modules(), "part of an adapter")
+            elif name == "base_layer" and "parameter_name" in vars(owner):
+                obstacles[child] = "an adapter is added to its weight"
+    return obstacles
+
+
 @contextmanager
 def _naming(layer: str) -> Iterator[None]:
     try:
@@ -91,17 +92,38 @@ def _naming(layer: str) -> Iterator[None]:
 
 
 def hold(module: nn.Module, weight: Tensor) -> None:
-    """Gives a Linear or an Embedding a quantized parameter as its weight."""
+    """Gives a Linear or an Embedding a quantized parameter as its weight.
+
+    This runs no hook: it is for the caller to `make_saveable` the model, once.
+    """
     # A new class, not a new module, keeps its hooks and every reference to it.
     module.__class__ = _QUANTIZED_CLASS.get(type(module), type(module))
-    module.weight = weight
+    module._parameters["weight"] = weight  # type: ignore[assignment]
 
 
-class Plan:
-    """A model's quantized weights, made without touching it, and the steps that swap them in."""
+class Conversion:
+    """A model's quantized weights, made without touching it, and the steps that swap them in.
 
-    def __init__(self, model: nn.Module, format: Format, filter: Filter | None) -> None:
-        self.format = format
+    `owners` are the transformers models whose heads get the format `head`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        format: str,
+        filter: Filter | None,
+        head: str | None,
+        owners: list[nn.Module],
+    ) -> None:
+        self.format, self.head = lookup(format), None if head is None else lookup(head)
+        self.heads = set().union(*map(heads_of, owners)).intersection(model.modules())
+        if head is not None and not self.heads:
+            raise ValueError(
+                f"head is the format of a transformers model's output head, and this "
+                f"{type(model).__name__} has none; choose layers with a filter instead"
+            )
+        if head is None and isinstance(model, nn.Linear):
+            self.heads.clear()  # `format` was chosen for this very layer
         self.modules = dict(model.named_modules())
         self.layers: list[LayerReport] = []
         self.commits: list[Commit] = []
@@ -109,8 +131,8 @@ class Plan:
         for name, module in self.modules.items():
             for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 self.holders[parameter].append((name, key))
-        self.excluded = {
-            name
+        self.excluded = _peft_obstacles(model) | {
+            module: _FILTERED
             for name, module in self.modules.items()
             if (isinstance(module, nn.Linear) or _hf_experts.is_experts(module))
             and filter is not None
@@ -137,7 +159,7 @@ class Plan:
     def _experts(self, name: str, module: nn.Module) -> dict[str, Outcome]:
         """One kernel runs both weights, so both are quantized or neither is."""
         fits = {key: _fit(self.format, s[-1]) for key, s in _hf_experts.shapes(module).items()}
-        obstacle = _FILTERED if name in self.excluded else _hf_experts.obstacle(module)
+        obstacle = self.excluded.get(module) or _hf_experts.obstacle(module)
         if any(len(self.holders[p]) > 1 for p in module.parameters()):
             obstacle = obstacle or "tied to another module"
         obstacle = obstacle or next((note for fit, note in fits.values() if fit is None), None)
@@ -160,8 +182,8 @@ class Plan:
     def _obstacle(self, name: str) -> str | None:
         """Why the weight of this module cannot be quantized, if it cannot."""
         module = self.modules[name]
-        if name in self.excluded:
-            return _FILTERED
+        if module in self.excluded:
+            return self.excluded[module]
         if isinstance(module, nn.Embedding):
             return None if module.max_norm is None else "max_norm rewrites the weight"
         if type(module) is not nn.Linear:
@@ -185,24 +207,29 @@ class Plan:
         for other, key in holders:
             if obstacle := self._obstacle(other) if key == "weight" else f"it is its {key}":
                 return None, f"tied to {other or 'the model'}: {obstacle}"
-        format, note = _fit(self.format, weight.shape[-1])
+        is_head = any(self.modules[holder] in self.heads for holder, _ in holders)
+        fit = _fit_head if is_head and self.head is None else _fit
+        format, note = fit((is_head and self.head) or self.format, weight.shape[-1])
         if format is None:
             return None, note
         with _naming(name):
             quantized = nn.Parameter(quantize(weight, format), requires_grad=False)
-        # A closure over the plan would be a cycle, and keep the float weights until a collection.
+        # A closure over self would be a cycle, and keep the float weights until a collection.
         self.commits += [partial(hold, self.modules[holder], quantized) for holder, _ in holders]
         self.formats[weight] = format
         tied = "one weight for " + ", ".join(n for n, _ in holders) if len(holders) > 1 else ""
         return format, "; ".join(part for part in (note, tied) if part)
 
 
-def quantize_(model: nn.Module, format: str, filter: Filter | None = None) -> QuantizeReport:
+def quantize_(
+    model: nn.Module, format: str, filter: Filter | None = None, *, head: str | None = None
+) -> QuantizeReport:
     """Quantizes the Linear layers and MoE experts of `model` in place.
 
-    `filter(module, name)` may leave a layer out by returning False. A weight that `format` does
-    not fit takes the nearest format that does, or stays in floating point; the report tells which.
-    If anything fails, the model is unchanged.
+    `filter(module, name)` may leave a layer out by returning False. `head` is the format of a
+    transformers model's output head: by default q6_k or q8_0, unless `format` is finer. A weight
+    that its format does not fit takes the nearest format that does, or stays in floating point;
+    the report tells which. If anything fails, or is interrupted, the model is unchanged.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -211,9 +238,10 @@ def quantize_(model: nn.Module, format: str, filter: Filter | None = None) -> Qu
             f"filter must be a function (module, name) -> bool or None, got {type(filter).__name__}"
         )
     before = parameter_bytes(model)
-    plan = Plan(model, lookup(format), filter)
-    for commit in plan.commits:
-        commit()
-    if plan.commits:
-        make_saveable(model)
-    return QuantizeReport(tuple(plan.layers), before, parameter_bytes(model))
+    owners = models_around(model) + models_in(model)
+    conversion = Conversion(model, format, filter, head, owners)
+    with all_or_nothing([*model.modules(), *owners]):
+        for commit in conversion.commits:
+            commit()
+        make_saveable(*(owner for owner in owners if formats_of(owner)))
+        return QuantizeReport(tuple(conversion.layers), before, parameter_bytes(model))

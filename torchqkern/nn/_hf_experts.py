@@ -81,10 +81,10 @@ def obstacle(module: Any) -> str | None:
     return None if gating(module) else "its activation has no kernel"
 
 
-def quantized(module: Any, gate_up: Any, down: Any, **biases: Any) -> QuantExperts:
-    """The stand-in for the module, given its quantized weights; the biases default to its own."""
-    if module.has_bias and not biases:
+def quantized(module: Any, gate_up: Any, down: Any, **options: Any) -> QuantExperts:
+    """The stand-in for the module, given its quantized weights. The options default to its own."""
+    if module.has_bias and "down_bias" not in options:
         bias = module.gate_up_proj_bias
         reordered = nn.Parameter(_gate_first(module, bias.detach()), bias.requires_grad)
-        biases = {"gate_up_bias": reordered, "down_bias": module.down_proj_bias}
-    return TransformersExperts(gate_up, down, **biases, **(gating(module) or {}))
+        options |= {"gate_up_bias": reordered, "down_bias": module.down_proj_bias}
+    return TransformersExperts(gate_up, down, **(gating(module) or {}) | options)

@@ -1,6 +1,7 @@
 """What the modules with quantized weights share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -38,8 +39,24 @@ def become(module: nn.Module, stand_in: nn.Module) -> None:
     vars(module).update({key: value for key, value in vars(stand_in).items() if key not in common})
 
 
+@contextmanager
+def all_or_nothing(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """If the block raises, the modules get back their classes, attributes and parameters."""
+    saved = [(m, type(m), dict(vars(m)), dict(m._parameters)) for m in modules]
+    try:
+        yield
+    except (Exception, KeyboardInterrupt, SystemExit):
+        for module, cls, attributes, parameters in saved:
+            module.__class__, module.__dict__ = cls, attributes
+            module._parameters.clear()
+            module._parameters.update(parameters)
+        raise
+
+
 class QuantModule(nn.Module):
     _quantized: ClassVar[tuple[str, ...]]  # the parameters that are QuantTensors
+    _settings: ClassVar[tuple[str, ...]] = ("activations",)  # attributes that are saved, once set
+    _float_class: ClassVar[type[nn.Module]]
 
     def _check_weight(self, weight: QuantTensor, name: str) -> None:
         """Raises if the module could not run with this weight."""
@@ -53,6 +70,39 @@ class QuantModule(nn.Module):
             self._check_weight(param, name)  # type: ignore[arg-type]
         super().register_parameter(name, param)
 
+    def _saved_settings(self) -> dict[str, Any]:
+        return {name: value for name in self._settings if (value := getattr(self, name))}
+
+    def _take_settings(self, settings: Mapping[str, Any]) -> None:
+        """Those that this module has been given itself stay as they are."""
+        for name in self._settings:
+            if name in settings and not getattr(self, name):
+                setattr(self, name, settings[name])
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """The settings ride on the weights, so the keys stay those of the float layer."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in () if keep_vars else self._quantized:
+            if isinstance(weight := destination.get(prefix + name), QuantTensor):
+                weight._settings = self._saved_settings()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        for name in self._quantized:
+            if isinstance(weight := state_dict.get(prefix + name), QuantTensor):
+                self._take_settings(weight._settings)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy that is made to be trained has a float weight, and is a float layer."""
+        super().__setstate__(state)
+        if type(self._parameters.get(self._quantized[-1])) is nn.Parameter:
+            if "_float_class" not in vars(type(self)):
+                raise NotImplementedError(
+                    f"modules_to_save cannot train a {type(self).__name__}: leave it out of "
+                    "modules_to_save, or in floating point when quantizing"
+                )
+            self.__class__ = self._float_class  # type: ignore[assignment]
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """Converts the weights in place, and all of them before anything else changes.
 
@@ -64,10 +114,9 @@ class QuantModule(nn.Module):
         converted: dict[str, Any] = {name: fn(weight) for name, weight in weights.items()}
         for name, new in converted.items():
             self._check_weight(new, name)
-        self._parameters.update(dict.fromkeys(weights))
-        try:
+        with all_or_nothing([self]):
+            self._parameters.update(dict.fromkeys(weights))
             super()._apply(fn, recurse)
-        finally:
             self._parameters.update(weights)
         for name, new in converted.items():
             if torch._has_compatible_shallow_copy_type(weights[name], new):

@@ -1,4 +1,4 @@
-"""QuantEmbedding. Pickled models name this module, so the class can never move."""
+"""QuantEmbedding. Stored layers name this module."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ class QuantEmbedding(QuantModule, nn.Embedding):
     """An nn.Embedding whose `weight` is a frozen QuantTensor. Rows come in the weight's dtype."""
 
     _quantized = ("weight",)
+    _settings = ()
+    _float_class = nn.Embedding
 
     def __init__(self, weight: QuantTensor) -> None:
         nn.Module.__init__(self)  # nn.Embedding's would allocate and fill a float weight

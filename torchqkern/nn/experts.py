@@ -1,11 +1,14 @@
-"""QuantExperts. Pickled models name this module, so its classes can never move."""
+"""QuantExperts. Stored layers name this module."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchqkern._weights.adapters import is_peft, refuse_if_targeted
 from torchqkern._weights.moe import (
     GateUp,
     ffn_sizes,
@@ -17,8 +20,23 @@ from torchqkern._weights.moe import (
 from torchqkern._weights.tensor import QuantTensor
 from torchqkern.nn._module import QuantModule, bias_parameter, check_activations, frozen
 
+GATING = ("activation", "alpha", "limit")
+_FLOAT_NAMES = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
 
-class QuantExperts(QuantModule):
+
+class ExpertsModule(QuantModule):
+    """A layer that may stand in for transformers' experts, which an adapter cannot target."""
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """peft is shown the float names too, or it would drop their part of an adapter unseen."""
+        parameters = super().named_parameters(*args, **kwargs)
+        if not is_peft(caller := sys._getframe(1)):
+            return parameters
+        refuse_if_targeted(self, _FLOAT_NAMES, caller)
+        return chain(parameters, ((name, self.get_parameter("down")) for name in _FLOAT_NAMES))
+
+
+class QuantExperts(ExpertsModule):
     """The experts of one MoE layer, without its router; `moe_ffn` describes the arguments.
 
     The weights are the parameters `gate_up` (or `gate` and `up`) and `down`. Once `keep_on_cpu` is
@@ -27,6 +45,7 @@ class QuantExperts(QuantModule):
 
     keep_on_cpu = False
     _quantized = ("gate_up", "gate", "up", "down")
+    _settings = ("activations", "keep_on_cpu")
     gate_up: Any
     gate: Any
     up: Any
@@ -64,6 +83,10 @@ class QuantExperts(QuantModule):
 
     def _check_weight(self, weight: QuantTensor, name: str) -> None:
         stack_shape(weight, name)
+
+    def _saved_settings(self) -> dict[str, Any]:
+        """With the gating, for from_pretrained, which builds the module."""
+        return super()._saved_settings() | {name: getattr(self, name) for name in GATING}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         def all_but_moving(tensor: Tensor) -> Tensor:

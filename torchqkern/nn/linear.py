@@ -1,4 +1,4 @@
-"""QuantLinear. Pickled models name this module, so the class can never move."""
+"""QuantLinear. Stored layers name this module."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ class QuantLinear(QuantModule, nn.Linear):
     """An nn.Linear whose `weight` is a frozen QuantTensor. The bias stays float, and may train."""
 
     _quantized = ("weight",)
+    _float_class = nn.Linear
     activations: str | None = None
 
     def __init__(

@@ -17,7 +17,8 @@ from torchqkern._stored import SUFFIXES, from_plain
 from torchqkern._weights.tensor import QuantTensor, quantize
 from torchqkern.nn import _hf_experts
 from torchqkern.nn._convert import hold
-from torchqkern.nn._module import become, frozen
+from torchqkern.nn._module import QuantModule, become, frozen
+from torchqkern.nn.experts import GATING
 
 # A float parameter, and the names of the quantized weights that may be stored in its place.
 _STORED_WEIGHTS = {
@@ -48,7 +49,7 @@ def _check_shapes(parts: dict[str, Tensor], expected: dict[str, tuple[int, ...]]
         raise ValueError(f"the model's config asks for {expected}, and the checkpoint has {found}")
 
 
-def _install_experts(module: Any, parts: dict[str, Any]) -> None:
+def _install_experts(module: Any, parts: dict[str, Any], settings: dict[str, Any]) -> None:
     if obstacle := _hf_experts.obstacle(module):
         raise ValueError(obstacle)
     expected: dict[str, tuple[int, ...]] = dict(_hf_experts.shapes(module))
@@ -64,7 +65,10 @@ def _install_experts(module: Any, parts: dict[str, Any]) -> None:
     _check_shapes(parts, expected)
     gate_up = parts["gate_up"] if "gate_up" in parts else (parts["gate"], parts["up"])
     biases = {k: nn.Parameter(parts[k]) for k in _STORED_BIASES.values() if k in parts}
-    stand_in = _hf_experts.quantized(module, gate_up, parts["down"], **biases)
+    gating = {name: settings[name] for name in GATING if name in settings}
+    stand_in = _hf_experts.quantized(module, gate_up, parts["down"], **biases, **gating)
+    if settings.get("keep_on_cpu"):
+        stand_in.cpu()
     become(module, stand_in.train(module.training))
 
 
@@ -74,6 +78,7 @@ class Arrivals:
     def __init__(self) -> None:
         self.formats: dict[str, str] = {}  # by key, of the float weights that are to be quantized
         self.parts: dict[str, dict[str, Any]] = defaultdict(dict)  # by module, then by name
+        self.settings: dict[str, dict[str, Any]] = {}  # by module, those that were stored
         self.ties: dict[str, str] = {}  # from the key of a tied weight to that of its source
         self.failure: tuple[str, Exception] | None = None
 
@@ -82,16 +87,18 @@ class Arrivals:
         model._parameters.pop(_DEVICE_MARK, None)
         self._tie(model)
         for path, parts in self.parts.items() if self.failure is None else ():
-            module = model.get_submodule(path)
+            module, settings = model.get_submodule(path), self.settings.get(path, {})
             try:
                 if _hf_experts.is_experts(module):
-                    _install_experts(module, parts)
+                    _install_experts(module, parts, settings)
                 else:
                     _check_shapes(parts, {"weight": tuple(module.weight.shape)})
                     hold(module, parts["weight"])
             except ValueError as error:
                 self.failure = path, error
                 break
+            if isinstance(module, QuantModule):
+                module._take_settings(settings)
         if self.failure is not None:
             name, cause = self.failure
             raise ValueError(f"cannot load {name}: {cause}") from cause
@@ -115,6 +122,7 @@ class Arrivals:
                 continue
             if len(held) == 1 or _same_values(*(parts["weight"] for parts in held)):
                 self.parts.update(dict.fromkeys(paths, held[-1]))
+                self.settings.setdefault(paths[0], self.settings.get(paths[1], {}))
                 model.all_tied_weights_keys[keys[0]] = keys[1]
 
 
@@ -186,12 +194,16 @@ class Open(_Receive):
         dtype = model.get_parameter(key).dtype
         if any(re.search(pattern, key) for pattern in model._get_dtype_plan(dtype)):
             dtype = torch.float32
-        return {
-            name: frozen(QuantTensor(part._packed, part._scales, part._description, dtype))
-            if isinstance(part, QuantTensor)
-            else part.to(dtype)
-            for name, part in from_plain(tensors).items()
-        }
+        parts = from_plain(tensors)
+        for name, part in parts.items():
+            if not isinstance(part, QuantTensor):
+                parts[name] = part.to(dtype)
+                continue
+            self.arrivals.settings[key.rpartition(".")[0]] = dict(part._settings)
+            weight: Any = QuantTensor(part._packed, part._scales, part._description, dtype)
+            # At once, since all the experts together may not fit on the device.
+            parts[name] = frozen(weight.cpu() if part._settings.get("keep_on_cpu") else weight)
+        return parts
 
 
 def _patterns(names: Iterable[str]) -> list[str]:

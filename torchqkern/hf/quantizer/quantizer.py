@@ -1,8 +1,10 @@
-"""The transformers quantizer. Pickled models name this module, so its classes can never move."""
+"""The transformers quantizer."""
 
+import warnings
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,38 +15,37 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torchqkern._formats import lookup
+from torchqkern._stored import VERSION, check_version
 from torchqkern._weights.tensor import QuantTensor, check_dtype
-from torchqkern.hf.quantizer import loading, saving
-from torchqkern.nn._convert import (
-    Filter,
-    LayerReport,
-    Plan,
-    QuantizeReport,
-    formats_of,
-    parameter_bytes,
-)
-from torchqkern.nn._hf_saving import save_with
-
-METHOD = "torchqkern"
-# Of a saved model's folder. Raise it when that changes, and keep reading the old ones.
-VERSION = 1
+from torchqkern.hf.quantizer import loading
+from torchqkern.nn._convert import Conversion, Filter, formats_of, parameter_bytes
+from torchqkern.nn._hf_models import models_in
+from torchqkern.nn._hf_saving import GUARD, GUARD_KEY, METHOD, make_saveable
+from torchqkern.nn._report import LayerReport, QuantizeReport
 
 
 @register_quantization_config(METHOD)
 class TorchqkernConfig(QuantizationConfigMixin):
     """Makes from_pretrained quantize each weight as it is read, as `quantize_` would.
 
-    `modules_to_not_convert` names modules that stay in floating point, by any whole parts of
-    their path: "lm_head", "layers.0" or "self_attn.q_proj".
+    `head` is as there. `modules_to_not_convert` names modules that stay in floating point, by any
+    whole parts of their path: "lm_head", "layers.0" or "self_attn.q_proj".
     """
 
-    def __init__(self, format: str, *, modules_to_not_convert: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        format: str,
+        *,
+        head: str | None = None,
+        modules_to_not_convert: Sequence[str] | None = None,
+    ) -> None:
         names = [] if modules_to_not_convert is None else modules_to_not_convert
         if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
             raise TypeError(f"modules_to_not_convert must be a list of names, got {names!r}")
         self.quant_method = METHOD  # type: ignore[assignment]
         self.version = VERSION
         self.format = lookup(format).name
+        self.head = None if head is None else lookup(head).name
         self.modules_to_not_convert = list(names)
 
     @classmethod
@@ -52,11 +53,7 @@ class TorchqkernConfig(QuantizationConfigMixin):
         cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Any:
         options = {key: value for key, value in config_dict.items() if key != "quant_method"}
-        if (version := options.pop("version", VERSION)) != VERSION:
-            raise ValueError(
-                f"this model is stored in version {version} of torchqkern's layout, and this "
-                f"release reads version {VERSION}; upgrade torchqkern"
-            )
+        check_version(options.pop("version", VERSION), "model")
         return super().from_dict(options, return_unused_kwargs, **kwargs)
 
 
@@ -87,6 +84,16 @@ def _misnames(conversion: Any, keys: set[str]) -> bool:
     return any(trial.rename_source_key(key)[0] not in keys for key in keys)
 
 
+def _use_kernels_if_at_hand(model: Any, use: bool, kernel_config: Any, *rest: Any) -> None:
+    """On a GPU, from_pretrained asks the hub for kernels by default, and fails if it is offline."""
+    try:
+        type(model).set_use_kernels(model, use, kernel_config, *rest)
+    except Exception as error:  # the hub, its HTTP client and `kernels` each have their own
+        if kernel_config is not None:
+            raise
+        warnings.warn(f"the model runs without the hub's kernels: {error}", stacklevel=2)
+
+
 @register_quantizer(METHOD)
 class TorchqkernQuantizer(HfQuantizer):
     """`report` tells what became of each layer of a float checkpoint."""
@@ -115,8 +122,8 @@ class TorchqkernQuantizer(HfQuantizer):
         """The one hook that sees the config before transformers looks for the weights."""
         if getattr(config, "distributed_config", None) is not None:
             raise ValueError("distributed_config must be None: a torchqkern model has one device")
-        if getattr(config, saving.GUARD_KEY, None) == saving.GUARD:
-            delattr(config, saving.GUARD_KEY)
+        if getattr(config, GUARD_KEY, None) == GUARD:
+            delattr(config, GUARD_KEY)
         return config
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -130,13 +137,15 @@ class TorchqkernQuantizer(HfQuantizer):
             setattr(model.get_submodule(path), name, model.get_parameter_or_buffer(source))
         config = self.quantization_config
         filter = None if self.pre_quantized else _filter(model, config.modules_to_not_convert)
+        head = None if self.pre_quantized else config.head  # a class without one may load it
         with torch.device("cpu"):
-            plan = Plan(model, lookup(config.format), filter)
+            conversion = Conversion(model, config.format, filter, head, models_in(model))
         for key, parameter in model.named_parameters(remove_duplicate=False):
-            if parameter in plan.formats:
-                self.arrivals.formats[key] = plan.formats[parameter]
+            if parameter in conversion.formats:
+                self.arrivals.formats[key] = conversion.formats[parameter]
         if not self.pre_quantized:
-            self.report = QuantizeReport(tuple(plan.layers), parameter_bytes(model), 0)
+            self.report = QuantizeReport(tuple(conversion.layers), parameter_bytes(model), 0)
+        model.set_use_kernels = partial(_use_kernels_if_at_hand, model)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return not self.pre_quantized and param_name in self.arrivals.formats
@@ -159,20 +168,19 @@ class TorchqkernQuantizer(HfQuantizer):
         return loading.stored_converters(self) + kept
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        vars(model).pop("set_use_kernels", None)
         self.arrivals.install(model)
         if self.report is not None:
             layers = tuple(_as_loaded(model, layer) for layer in self.report.layers)
             self.report = replace(self.report, layers=layers, bytes_after=parameter_bytes(model))
         if self.pre_quantized:
             model._weight_conversions = []  # those that opened the weights have no inverse
-        # transformers has no hook that runs after saving, or when saving fails.
-        save_with(model, saving.save_pretrained)
+        make_saveable(*model.modules())
 
 
 def mark_quantized_(model: PreTrainedModel) -> None:
-    """Makes save_pretrained and from_pretrained work for a model that already holds QuantTensors.
-
-    transformers then treats it as it does one that was loaded with a `TorchqkernConfig`.
+    """Makes transformers treat a model that holds QuantTensors, however they came there, as it
+    does one that was loaded with a `TorchqkernConfig`. That includes save_pretrained.
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")

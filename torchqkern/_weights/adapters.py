@@ -1,0 +1,44 @@
+"""What peft needs of a quantized weight and has no hook to ask for, read from the call stack.
+
+peft treats the layers of a quantizer that it does not know as float ones. Left to itself it would
+freeze a layer that it is told to train, and skip the experts that an adapter targets.
+"""
+
+import sys
+from collections.abc import Collection
+from types import FrameType
+
+from torch import nn
+
+
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+def is_peft(frame: FrameType) -> bool:
+    return _module_of(frame).startswith("peft.")
+
+
+def copying_to_train() -> bool:
+    """Whether the `__deepcopy__` that calls this makes peft's copy of one of `modules_to_save`."""
+    frame = sys._getframe(1)
+    while frame.f_back and (_module_of(frame) == "copy" or frame.f_code.co_name == "__deepcopy__"):
+        frame = frame.f_back
+    return is_peft(frame) and type(frame.f_locals.get("self")).__name__ == "ModulesToSaveWrapper"
+
+
+def refuse_if_targeted(experts: nn.Module, names: Collection[str], peft: FrameType) -> None:
+    """Raises if `peft` is about to add an adapter that targets these parameters of `experts`."""
+    model, config = peft.f_locals.get("model"), peft.f_locals.get("peft_config")
+    targets = getattr(config, "target_parameters", None) or ()
+    suspects = [target for target in targets if target.rpartition(".")[2] in names]
+    if not suspects or model is None:
+        return
+    for path in (path for path, module in model.named_modules() if module is experts):
+        for key in (f"{path}.{name}" for name in names):
+            if any(f".{key}".endswith(f".{target}") for target in suspects):
+                raise NotImplementedError(
+                    f"the adapter targets {key}, and quantized experts take no adapter: leave the "
+                    "experts in floating point, merge the adapter into the float model before "
+                    "quantizing, or name target_modules outside the experts"
+                )
