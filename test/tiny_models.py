@@ -13,7 +13,6 @@ _SIZES = {
     "num_key_value_heads": 1,
     "head_dim": 32,
     "max_position_embeddings": 256,
-    "initializer_range": 0.1,
     "bos_token_id": 256,
     "eos_token_id": 257,
     "pad_token_id": 259,
@@ -34,13 +33,22 @@ ARCHITECTURES = {
 }
 
 
+@torch.no_grad()
 def tiny_model(architecture="llama", **options):
+    """In FP32, with weights large enough that every part of the model shows in the logits.
+
+    The options are its configuration's. With head_dim=None, the architecture chooses that size.
+    """
     options = _SIZES | ARCHITECTURES.get(architecture, {}) | options
+    if options["head_dim"] is None:
+        del options["head_dim"]
     config = transformers.AutoConfig.for_model(architecture, **options)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, parameter in model.named_parameters():
-        if "bias" in name:  # zeros would hide their order
-            torch.nn.init.normal_(parameter, std=0.1)
+        if parameter.dim() == 1:
+            parameter.add_(torch.randn_like(parameter), alpha=0.3)
+        else:
+            parameter.normal_(std=parameter.shape[-1] ** -0.5 * (2 if "q_proj" in name else 1))
     return model
 
 

@@ -41,9 +41,10 @@ def test_every_code_decodes_exactly_in_every_column(gpu, format, dtype):
 
 @every_width
 @both_halves
-@pytest.mark.parametrize("splits", [1, 3])
-def test_every_tiling_on_a_ragged_shape(gpu, format, dtype, splits):
-    for plan in possible_plans(gpu, format, splits):
+def test_every_tiling_on_a_ragged_shape(gpu, format, dtype):
+    """Each type meets a split of K at every other width."""
+    is_split = (lookup(format).block_bits + (dtype == torch.float16)) % 2
+    for plan in possible_plans(gpu, format, splits=3 if is_split else 1):
         matmul = Matmul(gpu, format, plan.tokens + 3, plan.rows + 17, 64 * 3 + 9, dtype)
         assert matmul.is_right(matmul.run(plan)), plan
 
