@@ -13,7 +13,8 @@ from torchqkern._weights import aten  # noqa: F401  (aten registers its handlers
 from torchqkern._weights.linear import linear
 from torchqkern._weights.moe import moe_ffn, moe_matmul
 from torchqkern._weights.tensor import QuantTensor, quantize
-from torchqkern.nn._convert import QuantizeReport, quantize_
+from torchqkern.nn._convert import quantize_
+from torchqkern.nn._report import QuantizeReport
 
 __all__ = [
     "CacheFullError",

@@ -143,6 +143,13 @@ def test_a_classifiers_head_trains():
     assert model.score.modules_to_save["default"].weight.grad.any()
 
 
+def test_a_tuner_that_trains_whole_layers_gets_float_copies():
+    model = peft.get_peft_model(quantized(), peft.LNTuningConfig(target_modules=["o_proj"]))
+    model(IDS, labels=IDS).loss.backward()
+    trained = [p for name, p in model.named_parameters() if "ln_tuning" in name]
+    assert len(trained) == 2 and all(p.grad.any() for p in trained)
+
+
 def test_experts_in_modules_to_save_are_refused():
     config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp"])
     with pytest.raises(NotImplementedError, match="modules_to_save cannot train a Transformers"):

@@ -7,6 +7,7 @@ from tiny_models import formats, tiny_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import torchqkern as tq
+from torchqkern._formats import Format
 from torchqkern.hf import TorchqkernConfig
 
 
@@ -62,6 +63,29 @@ def test_a_classifiers_last_layer_is_its_head():
     model = AutoModelForSequenceClassification.from_config(tiny_model().config)
     tq.quantize_(model, "q4_0")
     assert model.score.weight.format == "q8_0"
+
+
+def test_a_format_with_no_encoder_loads_and_is_refused_for_floats(tmp_path, monkeypatch):
+    def refuse(format):
+        if format.name == "q4_0":
+            raise ValueError("q4_0 has no encoder")
+
+    model = tiny_model()
+    model.save_pretrained(tmp_path / "float")
+    tq.quantize_(model, "q4_0")
+    model.save_pretrained(tmp_path / "saved")
+    monkeypatch.setattr(Format, "check_encoder", refuse)
+    assert formats(AutoModelForCausalLM.from_pretrained(tmp_path / "saved")) == formats(model)
+    config = TorchqkernConfig("q8_0", head="q4_0")
+    for call in (
+        lambda: tq.quantize(torch.ones(1, 32), "q4_0"),
+        lambda: tq.quantize_(tiny_model(), "q8_0", head="q4_0"),
+        lambda: AutoModelForCausalLM.from_pretrained(
+            tmp_path / "float", quantization_config=config
+        ),
+    ):
+        with pytest.raises(ValueError, match=r"^q4_0 has no encoder"):
+            call()
 
 
 def test_bad_heads_are_errors():

@@ -10,6 +10,8 @@ from types import FrameType
 
 from torch import nn
 
+_TRAINING_A_COPY = ("ModulesToSaveWrapper", "LNTuningLayer")
+
 
 def _module_of(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "")
@@ -20,11 +22,11 @@ def is_peft(frame: FrameType) -> bool:
 
 
 def copying_to_train() -> bool:
-    """Whether the `__deepcopy__` that calls this makes peft's copy of one of `modules_to_save`."""
+    """Whether the `__deepcopy__` that calls this makes a copy for one of peft's layers to train."""
     frame = sys._getframe(1)
     while frame.f_back and (_module_of(frame) == "copy" or frame.f_code.co_name == "__deepcopy__"):
         frame = frame.f_back
-    return is_peft(frame) and type(frame.f_locals.get("self")).__name__ == "ModulesToSaveWrapper"
+    return is_peft(frame) and type(frame.f_locals.get("self")).__name__ in _TRAINING_A_COPY
 
 
 def refuse_if_targeted(experts: nn.Module, names: Collection[str], peft: FrameType) -> None:

@@ -286,6 +286,8 @@ def quantize(weight: Tensor, format: str) -> QuantTensor:
     """
     spec = lookup(format)
     check_plain(weight, "weight")
+    if not weight.is_meta:  # where it only stands in for a weight that is to be loaded
+        spec.check_encoder()
     check_dtype(weight.dtype, "weight")
     if weight.dim() < 2:
         raise ValueError(

@@ -40,8 +40,13 @@ def parameter_bytes(model: nn.Module) -> int:
     return sum(p.nbytes for p in model.parameters() if not nn.parameter.is_lazy(p))
 
 
+def check_encoders(format: str, head: str | None) -> None:
+    for name in (format,) if head is None else (format, head):
+        lookup(name).check_encoder()
+
+
 def _fit(format: Format, in_features: int) -> Outcome:
-    """The format to use in place of `format`, as llama.cpp chooses it, and a note on why."""
+    """The format to use in place of `format`, and a note on why."""
     if format.fits(in_features):
         return format.name, ""
     note = f"{format.name} needs in_features to be a multiple of {format.block}, got {in_features}"
@@ -237,6 +242,7 @@ def quantize_(
         raise TypeError(
             f"filter must be a function (module, name) -> bool or None, got {type(filter).__name__}"
         )
+    check_encoders(format, head)
     before = parameter_bytes(model)
     owners = models_around(model) + models_in(model)
     conversion = Conversion(model, format, filter, head, owners)

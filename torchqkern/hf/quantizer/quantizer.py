@@ -18,7 +18,7 @@ from torchqkern._formats import lookup
 from torchqkern._stored import VERSION, check_version
 from torchqkern._weights.tensor import QuantTensor, check_dtype
 from torchqkern.hf.quantizer import loading
-from torchqkern.nn._convert import Conversion, Filter, formats_of, parameter_bytes
+from torchqkern.nn._convert import Conversion, Filter, check_encoders, formats_of, parameter_bytes
 from torchqkern.nn._hf_models import models_in
 from torchqkern.nn._hf_saving import GUARD, GUARD_KEY, METHOD, make_saveable
 from torchqkern.nn._report import LayerReport, QuantizeReport
@@ -136,10 +136,13 @@ class TorchqkernQuantizer(HfQuantizer):
             path, _, name = target.rpartition(".")
             setattr(model.get_submodule(path), name, model.get_parameter_or_buffer(source))
         config = self.quantization_config
-        filter = None if self.pre_quantized else _filter(model, config.modules_to_not_convert)
-        head = None if self.pre_quantized else config.head  # a class without one may load it
         with torch.device("cpu"):
-            conversion = Conversion(model, config.format, filter, head, models_in(model))
+            if self.pre_quantized:  # only to estimate the sizes: the file decides
+                conversion = Conversion(model, config.format, None, None, [])
+            else:
+                check_encoders(config.format, config.head)
+                filter = _filter(model, config.modules_to_not_convert)
+                conversion = Conversion(model, config.format, filter, config.head, models_in(model))
         for key, parameter in model.named_parameters(remove_duplicate=False):
             if parameter in conversion.formats:
                 self.arrivals.formats[key] = conversion.formats[parameter]
