@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from support import assert_near, assert_same, both_kinds
+from tiny_models import tiny_model
 from torch import nn
 
 import torchqkern as tq
@@ -123,7 +124,7 @@ def test_layers_that_use_their_weight_directly_stay_float():
 
 
 def test_a_transformers_model_generates_and_stays_tied(device):
-    model = pytest.importorskip("tiny_models").tiny_model(tie_word_embeddings=True)
+    model = tiny_model(tie_word_embeddings=True)
     twin = copy.deepcopy(model).to(device)
     tq.quantize_(model, "fp6", head="fp6")
     model.to(device).tie_weights()

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_near, assert_same, both_kinds, canonical, needs_cuda, reloaded
+from tiny_models import tiny_model
 from torch import nn
 
 import torchqkern as tq
@@ -177,29 +178,21 @@ def test_experts_in_a_model_on_cuda(keep_on_cpu):
 
 
 MODELS = {
-    "mixtral": {"num_local_experts": 4},
-    "qwen2_moe": {
-        "num_experts": 4,
-        "moe_intermediate_size": 32,
-        "shared_expert_intermediate_size": 32,
-    },
-    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 32},
-    "granitemoe": {"num_local_experts": 4},
-    "gpt_oss": {"num_local_experts": 4, "head_dim": 16, "intermediate_size": 64},
+    "mixtral": {},
+    "qwen2_moe": {"shared_expert_intermediate_size": 32},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "granitemoe": {"tie_word_embeddings": False},
+    "gpt_oss": {"intermediate_size": 64},
 }
 
 
-def tiny_model(kind, **changes):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 99, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
-    config = transformers.AutoConfig.for_model(kind, **sizes | heads | MODELS[kind] | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+def moe_model(kind, **changes):
+    model = tiny_model(kind, experts_implementation="eager", **MODELS[kind] | changes)
     # Large enough for clamps to bite, and on a grid that fp4_e3m0 holds exactly in either layout.
     for module in experts_of(model):
         for p in module.parameters():
             p.data = torch.randint(-1, 2, p.shape) * 0.5
-    return model.eval()
+    return model
 
 
 def experts_of(model):
@@ -208,7 +201,7 @@ def experts_of(model):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_transformers_model_computes_what_it_did(kind):
-    model = tiny_model(kind)
+    model = moe_model(kind)
     twin, ids = copy.deepcopy(model), torch.randint(99, (2, 9))
     report = tq.quantize_(model, "fp4_e3m0", filter=lambda module, name: name.endswith(".experts"))
     assert [layer.format for layer in report.layers if ".experts." in layer.name] == [
@@ -223,7 +216,7 @@ def test_a_transformers_model_computes_what_it_did(kind):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_whole_bf16_model_keeps_its_routers_and_generates(kind):
-    model, other = tiny_model(kind).bfloat16(), tiny_model(kind).bfloat16()
+    model, other = moe_model(kind).bfloat16(), moe_model(kind).bfloat16()
     ids = torch.randint(99, (2, 9))
     before = model(ids).logits
     tq.quantize_(model, "q6_k")
@@ -243,7 +236,7 @@ def test_a_whole_bf16_model_keeps_its_routers_and_generates(kind):
 
 def test_a_transformers_model_compiles_whole():
     torch.compiler.reset()
-    model, ids = tiny_model("granitemoe"), torch.randint(99, (2, 9))
+    model, ids = moe_model("granitemoe"), torch.randint(99, (2, 9))
     tq.quantize_(model, "fp6")
     with torch.no_grad():
         compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
@@ -264,7 +257,7 @@ def test_a_transformers_model_compiles_whole():
     ],
 )
 def test_the_activation_is_recognized_or_the_experts_stay_float(theirs, ours):
-    model = tiny_model("mixtral", hidden_act=theirs)
+    model = moe_model("mixtral", hidden_act=theirs)
     report = tq.quantize_(model, "q8_0")
     assert getattr(experts_of(model)[0], "activation", None) == ours
     for layer in report.layers:
@@ -272,26 +265,26 @@ def test_the_activation_is_recognized_or_the_experts_stay_float(theirs, ours):
 
 
 def test_an_overridden_gate_is_noticed():
-    experts = experts_of(tiny_model("mixtral"))[0]
+    experts = experts_of(moe_model("mixtral"))[0]
     experts._apply_gate = lambda t: F.silu(t[:, :96].clamp(max=100)) * t[:, 96:]
     notes = [layer.note for layer in tq.quantize_(experts, "q8_0").layers]
     assert notes == ["its activation has no kernel"] * 2
 
 
 def test_each_weight_falls_back_by_its_own_width():
-    model = tiny_model("mixtral", hidden_size=256, num_hidden_layers=1)
+    model = moe_model("mixtral", hidden_size=256, num_hidden_layers=1)
     tq.quantize_(model, "q4_k")
     assert repr(experts_of(model)[0]) == (
         "TransformersExperts(num_experts=4, hidden_size=256, intermediate_size=96, gate_up=q4_k, "
         "down=q5_0, activation=silu)"
     )
-    model = tiny_model("mixtral", intermediate_size=40)
+    model = moe_model("mixtral", intermediate_size=40)
     tq.quantize_(model, "q4_0")
     assert not isinstance(experts_of(model)[0], tq.nn.QuantExperts)
 
 
 def test_the_sentinel_id_contributes_zero():
-    experts = experts_of(tiny_model("mixtral"))[0]
+    experts = experts_of(moe_model("mixtral"))[0]
     args = torch.randn(3, 64), torch.tensor([[0, 4], [4, 4], [3, 1]]), torch.rand(3, 2)
     expected = experts(*args)
     tq.quantize_(experts, "q8_0")
@@ -299,7 +292,7 @@ def test_the_sentinel_id_contributes_zero():
 
 
 def test_a_failure_in_the_experts_leaves_the_model_unchanged():
-    model = tiny_model("gpt_oss")
+    model = moe_model("gpt_oss")
     experts_of(model)[1].down_proj.data[3, 2, 1] = torch.inf
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(RuntimeError, match=r"cannot quantize model\.layers\.1\.mlp\.experts"):
