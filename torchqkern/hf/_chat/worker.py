@@ -39,7 +39,7 @@ def _serve() -> None:
     usual, most = resource.getrlimit(resource.RLIMIT_DATA)
     # SIGPROF ends the process even inside one long call, such as that of 9 ** 9 ** 9.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         arguments, seconds, memory, characters = pickle.load(sys.stdin.buffer)
         limit_memory(memory)
         signal.setitimer(signal.ITIMER_PROF, seconds)
