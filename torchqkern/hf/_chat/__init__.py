@@ -98,7 +98,11 @@ class _Worker:
 
 _worker = _Worker()
 atexit.register(_worker.stop)
-os.register_at_fork(after_in_child=_worker.forget)
+os.register_at_fork(  # between chats, or the child would close pipes that a lost thread has locked
+    before=lambda: _worker.lock.acquire(),
+    after_in_parent=lambda: _worker.lock.release(),
+    after_in_child=_worker.forget,
+)
 
 
 def lacks(text: str, bos: str) -> bool:
