@@ -48,7 +48,7 @@ def test_every_combination_is_run_with_its_settings(run, files, monkeypatch):
     used, samples, threads = [], bench._samples, torch.get_num_threads()
 
     def watching(engine, *args):
-        format = getattr(engine.model.lm_head.weight, "format", "f32")
+        format = getattr(engine.model.model.layers[0].mlp.up_proj.weight, "format", "f32")
         used.append((format, engine.cache.key_format, torch.get_num_threads()))
         return samples(engine, *args)
 

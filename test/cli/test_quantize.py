@@ -5,7 +5,7 @@ import signal
 
 import pytest
 import torch
-from gguf_files import TEMPLATE
+from gguf_files import TEMPLATE, small_model
 from support import assert_same
 from tiny_models import byte_tokenizer, contents, formats, logits, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
@@ -20,13 +20,23 @@ def test_the_folder_holds_what_quantize_gives(run, files, tmp_path):
     output = tmp_path / "new" / "q4"
     _, out, err = run("quantize", files.folder, output, "Q4_K")
     assert out == f"{report}\nsaved in {output}\n"
-    assert err == "torchqkern: warning: 82% of the weights are in q5_0, and 0% in q4_k\n"
+    assert err == "torchqkern: warning: 78% of the weights are in q5_0, and 0% in q4_k\n"
     assert_same(logits(AutoModelForCausalLM.from_pretrained(output)), logits(expected))
     assert AutoTokenizer.from_pretrained(output).chat_template.endswith(TEMPLATE)
     generate = "generate -p hello -n 8 --temp 0 --dtype f32 -m"
     assert run(generate, output).out == run(generate, files.folder, "--format q4_k").out
     run.refuses("quantized already", "quantize", output, tmp_path / "twice", "fp6")
     assert not (tmp_path / "twice").exists()
+
+
+@pytest.mark.parametrize(("option", "head"), [("", "q8_0"), ("--output-tensor-type Q5_1", "q5_1")])
+def test_the_head_has_its_own_format(option, head, run, tmp_path):
+    tiny = small_model(vocab_size=2048, tie_word_embeddings=True)  # mostly head
+    tiny.save_pretrained(tmp_path / "float")
+    err = run("quantize", tmp_path / "float", tmp_path / "q4", "q4_0", option).err
+    found = formats(AutoModelForCausalLM.from_pretrained(tmp_path / "q4"))
+    assert found["model.embed_tokens.weight"] == head and "of the weights" not in err
+    assert found["model.layers.0.mlp.up_proj.weight"] == "q4_0"
 
 
 def test_what_stays_in_floating_point(run, files, tmp_path):
@@ -139,6 +149,8 @@ def test_bad_arguments(run, files, tmp_path):
     run.refuses("mix of formats around q4_k", "quantize", files.folder, output, "Q4_K_M")
     run.refuses("takes a transformers folder", "quantize", files.gguf, output, "q4_0")
     run.refuses("not a GGUF file", "quantize", files.folder, tmp_path / "a.gguf", "q4_0")
+    both = "q4_0 --output-tensor-type q8_0 --leave-output-tensor"
+    run.refuses("give one of them", "quantize", files.folder, output, both)
     run.refuses("is a file", "quantize", files.folder, files.text, "q4_0")
     run.refuses("'proj', which is no part", "quantize", files.folder, output, "q4_0 --exclude proj")
     run.refuses("no Linear layer", "quantize", files.folder, output, "q4_0 --exclude model,lm_head")

@@ -71,6 +71,10 @@ def test_an_unnamed_word_splitter_is_the_familys_or_an_error(tmp_path):
     assert pieces(qwen, "12")[1:] == ["1", "2"]
 
 
+def test_llama_cpps_id_for_no_token(tmp_path):
+    assert tokenizer_of(tmp_path, padding_token_id=2**32 - 1).pad_token is None
+
+
 def test_a_piece_of_text_with_a_role_stays_text(tmp_path):
     tokenizer = tokenizer_of(tmp_path, padding_token_id=TOKENS.index("l"))
     assert pieces(tokenizer, "hello")[1:] == ["hello"]

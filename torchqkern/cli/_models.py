@@ -52,7 +52,8 @@ def find(name: str) -> Source:
     if path.is_file() and find_spec("gguf") is not None:
         from torchqkern._gguf import GgufFile
 
-        GgufFile(path)  # so that a bad header does not wait for transformers to be imported
+        with GgufFile(path):  # so that a bad header does not wait for transformers to be imported
+            pass
     return Source(str(path))
 
 
@@ -176,16 +177,18 @@ def load_model(source: Source, dtype: torch.dtype, format: str = AS_STORED) -> A
     return model
 
 
-def _check_quantized(model: torch.nn.Module, source: Source, format: str) -> None:
+def _check_quantized(model: Any, source: Source, format: str) -> None:
     weights = formats_of(model)
     if not weights:
         raise ValueError(f"{source} has no Linear layer or expert that {format} can hold")
     total = sum(parameter.numel() for parameter in model.parameters())
     weights["floating point"] = total - weights.total()
-    if (most := weights.most_common(1)[0][0]) != format:
+    if (head := model.get_output_embeddings()) is not None:
+        weights -= formats_of(head)  # its format is its own by design
+    if weights and (most := weights.most_common(1)[0][0]) != format:
         warnings.warn(
-            f"{weights[most] / total:.0%} of the weights are in {most}, and "
-            f"{weights[format] / total:.0%} in {format}",
+            f"{weights[most] / weights.total():.0%} of the weights are in {most}, and "
+            f"{weights[format] / weights.total():.0%} in {format}",
             stacklevel=1,
         )
 

@@ -74,7 +74,9 @@ def dtype(text: str) -> str:
 
 def weight_format(text: str) -> str:
     try:
-        return lookup(text).name
+        format = lookup(text)
+        format.check_encoder()
+        return format.name
     except ValueError as error:
         is_mix = re.fullmatch(r"q\d_k_[sml]", text.lower())
         hint = f", which is llama.cpp's name for a mix of formats around {text[:4].lower()}"

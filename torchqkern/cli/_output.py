@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from torchqkern.nn._staging import staged
+
 _LIST = ".torchqkern-files.json"
 # Left by file managers and file systems, and by a run that was killed.
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".saving-")
@@ -70,8 +72,6 @@ def _unwinding_when_terminated() -> Iterator[None]:
 @contextmanager
 def replacing(folder: Path, earlier: list[str]) -> Iterator[Path]:
     """Gives an empty folder, whose files take the place of `earlier` if the block ends well."""
-    from torchqkern.hf.quantizer.staging import staged
-
     with _unwinding_when_terminated(), staged(folder, earlier) as new:
         yield new
         digests = {path.name: _digest(path) for path in sorted(new.iterdir())}

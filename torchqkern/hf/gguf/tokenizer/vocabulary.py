@@ -13,6 +13,7 @@ _KINDS = ("gpt2", "llama")  # byte-level BPE and SentencePiece
 LONGEST_TOKEN = 4096  # characters; finding a token's merges is quadratic in them
 _ROLE_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_NO_TOKEN = 2**32 - 1  # the -1 that llama.cpp writes for a token that a model lacks
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # Many files name one end token, and their model ends a turn or an infill with another.
 _ENDS = {
@@ -28,6 +29,7 @@ _ENDS = {
 def _token_id(file: GgufFile, name: str, count: int) -> int | None:
     key = f"tokenizer.ggml.{name}_token_id"
     value = file.get(key, int, None)
+    value = None if value == _NO_TOKEN else value
     if value is None and file.get("tokenizer.ggml.model", str, None) == "llama":
         usual = _SENTENCEPIECE_IDS.get(name, count)
         return usual if usual < count else None

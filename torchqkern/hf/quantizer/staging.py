@@ -1,1 +1,0 @@
-from torchqkern.nn._staging import staged  # noqa: F401
