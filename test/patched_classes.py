@@ -13,6 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 IDS = torch.tensor([[2, 3, 4]])
 FAMILIES = ("llama", "mixtral")
+# Python adds the first two when they are asked for, and torch counts its hooks in the third.
+NO_PATCHES = {"__slotnames__", "__annotations__", "next_id"}
 
 
 def attributes():
@@ -22,11 +24,10 @@ def attributes():
 
 
 def changed(before):
-    """Python itself adds the two names that are left out, when they are first asked for."""
     return sorted(
         f"{cls.__name__}.{name}"
         for cls, old in before.items()
-        for name in {*old, *vars(cls)} - {"__slotnames__", "__annotations__"}
+        for name in {*old, *vars(cls)} - NO_PATCHES
         if old.get(name, before) is not vars(cls).get(name, before)
     )
 

@@ -15,7 +15,11 @@ PACKAGE = Path(torchqkern.__file__).parent
 # A part imports only itself and the parts after it. "" is the package's own __init__.py.
 ORDER = ["__main__", "cli", "hf", "", "_info", "distributed", "_architectures", "_gguf", "nn"]
 ORDER += ["_kv", "_stored", "_weights", "_ops", "_startup", "_backends", "reference", "_formats"]
-FINDS_ITS_OWN_FILES = {"torchqkern._architectures"}
+# The packages that import by a computed name, and the folder whose files each loads that way.
+LOADS_A_FOLDER = {
+    "torchqkern._architectures": "torchqkern._architectures.",
+    "torchqkern._formats": "torchqkern._formats.ggml.",
+}
 
 
 def loaded_by(node, package, modules):
@@ -28,8 +32,8 @@ def loaded_by(node, package, modules):
     loaders = ("import_module", "__import__")
     if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(loaders):
         name = node.args[0]
-        if package in FINDS_ITS_OWN_FILES and not isinstance(name, ast.Constant):
-            return [module for module in modules if module.startswith(f"{package}.")]
+        if package in LOADS_A_FOLDER and not isinstance(name, ast.Constant):
+            return [module for module in modules if module.startswith(LOADS_A_FOLDER[package])]
         assert isinstance(name, ast.Constant), (
             f"{package} imports {ast.unparse(name)}: spell it out"
         )
