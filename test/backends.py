@@ -4,8 +4,8 @@ A test that takes `backend` works on CPU tensors, and its ops run on each back e
 
 A fast back end takes every case. A slow one takes a set that reaches each of its code paths:
 
-- `every_format` and `every_kv_format` give it all formats. One test for each kernel has them, so a
-  new format is covered with no edit, at the cost of a few small calls.
+- `every_format` and `every_kv_format` give it all formats that it has. One test for each kernel
+  takes them, so a new format is covered with no edit, at the cost of a few small calls.
 - `swept_formats` and `swept_kv_formats` give it one format of each kind that its code tells apart.
   They are for sweeps of shapes, dtypes and options.
 - `large` keeps a test from it, and `pick` and `combinations` shrink one.
@@ -27,10 +27,10 @@ import remote
 import torch
 from redirect import Redirect
 from simt import emulator
-from support import DEVICES, DTYPE_NAMES, DTYPES, FORMATS
+from support import DEVICES, DTYPE_NAMES, DTYPES, FORMATS, formats_on
 
 from torchqkern._backends import cpu
-from torchqkern._formats import KV
+from torchqkern._formats import ENCODED, KV
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,7 @@ def _cuda(card):
         "cuda",
         partial(_on_gpu, emulator.RealGpu),
         "cuda",
+        formats=formats_on("cuda"),
         bad_index="assertion",
         rounds_attention=True,
         writes_the_bytes_of_quantize=False,
@@ -121,6 +122,7 @@ def _metal():
         "metal",
         metal_backend.shaders,
         "mps",
+        formats=formats_on("mps"),
         activations=("float",),
         bad_index="nan",
         flushes_subnormals=True,
@@ -162,6 +164,7 @@ def _each(argument, values, attribute, name=str):
 
 
 swept_formats = _each("format", FORMATS, "formats")
+swept_encoded_formats = _each("format", ENCODED, "formats")
 swept_kv_formats = _each("format", KV, "kv_formats")
 query_dtypes = _each("dtype", DTYPES, "query_dtypes", DTYPE_NAMES.get)
 large = only(lambda backend: not backend.is_slow)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from backends import backends
 from simt import emulator
-from support import DEVICES, DTYPES
+from support import DEVICES, DTYPES, FORMATS, formats_on
 
 from torchqkern._backends import cpu
 
@@ -32,12 +32,15 @@ def _parameters(item):
 
 
 def _is_taken(item):
-    """Whether the test's back end, if it has one, takes this case."""
+    """Whether the test's back end or device, if it has one, takes this case."""
     parameters = _parameters(item)
-    if (backend := parameters.get("_chosen_backend")) is None:
-        return True
-    return parameters.get("activations", "float") in backend.activations and all(
-        mark.args[0](backend) for mark in item.iter_markers("only")
+    backend, format = parameters.get("_chosen_backend"), parameters.get("format")
+    kind = backend.kind if backend else parameters.get("device")
+    if kind in ("cuda", "mps") and format in FORMATS and not formats_on(kind, [format]):
+        return False
+    return backend is None or (
+        parameters.get("activations", "float") in backend.activations
+        and all(mark.args[0](backend) for mark in item.iter_markers("only"))
     )
 
 

@@ -14,7 +14,8 @@ import torch
 
 import torchqkern as tq
 from torchqkern import reference
-from torchqkern._formats import FPX, GGML, KV, KV_DTYPES, lookup
+from torchqkern._backends.samples import sample_canonical
+from torchqkern._formats import ENCODED, FPX, GGML, KV, KV_DTYPES, lookup, random_canonical
 from torchqkern._weights.tensor import from_canonical
 from torchqkern.cli._check import error_bound, relative_error
 
@@ -24,6 +25,7 @@ DTYPE_NAMES = dict(zip(DTYPES, ["f32", "bf16", "f16"], strict=True))
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 
 every_format = pytest.mark.parametrize("format", FORMATS)
+every_encoded_format = pytest.mark.parametrize("format", ENCODED)
 # For behaviour that does not depend on the kernel: one format without scales, and one with.
 both_kinds = pytest.mark.parametrize("format", ["q4_0", "fp6_e3m2"])
 every_kv_format = pytest.mark.parametrize("format", KV)
@@ -34,33 +36,17 @@ needs_cuda = pytest.mark.skipif("cuda" not in DEVICES, reason="needs a CUDA devi
 _LIBC = ctypes.CDLL(None)
 LARGEST_GUARDED = 64 << 20  # the emulators use a larger tensor where it lies
 
-# Where each block keeps its FP16 scales.
-_HALF_OFFSETS = {
-    **dict.fromkeys(["q4_0", "q5_0", "q8_0", "iq4_nl", "iq4_xs"], (0,)),
-    **dict.fromkeys(["q4_1", "q5_1", "q4_k", "q5_k"], (0, 2)),
-    **{"q2_k": (80, 82), "q3_k": (108,), "q6_k": (208,), "mxfp4": ()},
-}
+
+def formats_on(kind, formats=FORMATS):
+    """Those that have kernels on this type of device."""
+    return tuple(format for format in formats if kind in lookup(format).backends)
 
 
-def random_canonical(format, *shape):
-    """(data, scales) of random bits, so that every code occurs, with moderate finite scales."""
+def sample_weight(weight, format):
+    """`weight` quantized or, for a format with no encoder, random bits of its shape."""
     spec = lookup(format)
-    *rows, in_features = shape
-    data = torch.randint(256, (*rows, spec.row_bytes(in_features)), dtype=torch.uint8)
-    if spec.is_fpx:
-        if unused := -in_features * spec.block_bits % 8:
-            data[..., -1] >>= unused
-        return data, (torch.rand(rows) + 0.5) / 16
-    block_bytes = spec.row_bytes(spec.block)
-    blocks = data.view(*rows, in_features // spec.block, block_bytes)
-    for offset in _HALF_OFFSETS[format]:
-        halves = (torch.randn(*blocks.shape[:-1], 1) / 1024).half()
-        blocks[..., offset : offset + 2] = (
-            halves.view(torch.int16).flatten().view(torch.uint8).view(*halves.shape[:-1], 2)
-        )
-    if format == "mxfp4":
-        blocks[..., 0] = 120 + blocks[..., 0] % 4
-    return data, torch.empty(*rows[:-1], 0)
+    parts = sample_canonical(weight, spec.name)
+    return from_canonical(*parts, spec, weight.shape[-1], weight.dtype, weight.device)
 
 
 def random_weight(format, *shape, device="cpu", dtype=torch.float32):

@@ -4,12 +4,14 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from support import random_canonical
+from support import formats_on
 
 from torchqkern import reference
+from torchqkern._formats import GGML, random_canonical
 
 # One format of each width; the others differ from these in constants alone.
 WIDTHS = ["fp3_e1m1", "fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp7_e4m2"]
+CUDA_GGML = formats_on("cuda", GGML)
 both_halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
 
 

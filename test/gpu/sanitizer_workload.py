@@ -7,7 +7,8 @@ import torch
 
 import torchqkern as tq
 from torchqkern._backends import cuda
-from torchqkern._formats import GGML, KV, lookup
+from torchqkern._formats import GGML, KV, lookup, random_canonical
+from torchqkern._weights.tensor import from_canonical
 
 
 def randn(device, dtype, *shape):
@@ -23,7 +24,8 @@ def weights(hooks, device, halves, format):
             lookup(format).block
         ],
     )
-    weight = tq.quantize(torch.randn(rows, columns), format).to(device)
+    parts = random_canonical(format, rows, columns)
+    weight = from_canonical(*parts, lookup(format), columns, torch.float32, torch.device(device))
     weight._canonical()
     torch.nn.functional.embedding(torch.tensor([rows - 1, 0], device=device), weight)
     for dtype in [*halves, torch.float32]:
@@ -87,6 +89,7 @@ def run(hooks, device, formats):
 
 
 if __name__ == "__main__":
-    run(cuda.hooks(), "cuda", ["fp3_e1m1", "fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp7_e4m2", *GGML])
+    widths = ["fp3_e1m1", "fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp7_e4m2"]
+    run(cuda.hooks(), "cuda", widths + [name for name in GGML if "cuda" in lookup(name).backends])
     torch.cuda.synchronize()
     print("ran every kernel")

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from matmuls import Matmul, both_halves, possible_plans
-from support import GGML, assert_near, assert_same, every_dtype
+from matmuls import CUDA_GGML, Matmul, both_halves, possible_plans
+from support import assert_near, assert_same, every_dtype
 
 from torchqkern._formats import lookup
 
-every_ggml = pytest.mark.parametrize("format", GGML)
+every_ggml = pytest.mark.parametrize("format", CUDA_GGML)
 
 
 def width_of_tiles(format, tiles):

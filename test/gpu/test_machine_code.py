@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from matmuls import CUDA_GGML
 
 from tools import cuda_toolkit
 from tools.native_build import FPX_WIDTHS
@@ -23,7 +24,7 @@ ATTENTION = re.compile(r"\d+(attention)_kernelI()LNS_5DTypeE(\d)E")
 INSTRUCTION = re.compile(r"/\*([0-9a-f]+)\*/\s+(?:@\S+\s+)?([A-Z][\w.]+)([^;]*);")
 DTYPES = {"1": "bf16", "2": "f16"}
 WIDTHS = [f"Li{bits}" for bits in FPX_WIDTHS]
-GGML_IDS = [f"FormatIdE{index}" for index in range(len(GGML))]
+GGML_IDS = [f"FormatIdE{GGML.index(format)}" for format in CUDA_GGML]
 
 
 class Kernel(NamedTuple):
@@ -138,7 +139,7 @@ def test_nothing_is_spilled(tuned):
 
 def test_q4_k_has_the_instructions_to_keep_up_with_memory(tuned):
     """An H100 can issue 5.5 for each weight that it reads; an A100, more."""
-    q4_k = GGML_IDS[GGML.index("q4_k")]
+    q4_k = GGML_IDS[CUDA_GGML.index("q4_k")]
     for arch in {kernel.arch for kernel in tuned}:
         # The tiling for one token, where a lane has 32 weights of each of four tiles in a step.
         (loop,) = (

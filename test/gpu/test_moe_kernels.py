@@ -2,18 +2,16 @@
 
 import pytest
 import torch
-from matmuls import Experts, possible_plans
+from matmuls import CUDA_GGML, WIDTHS, Experts, possible_plans
 from moe_op_support import expected_ffn, gaussian, routing
 from redirect import Redirect
-from support import GGML, assert_near, every_dtype
+from support import assert_near, every_dtype
 
 import torchqkern as tq
 from torchqkern.cli._check import FFN_SLACK
 
 
-@pytest.mark.parametrize(
-    "format", [*GGML, "fp3_e1m1", "fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp7_e4m2"]
-)
+@pytest.mark.parametrize("format", [*CUDA_GGML, *WIDTHS])
 @every_dtype
 def test_one_token_and_many(gpu, format, dtype):
     for tokens in (1, 11):

@@ -7,13 +7,13 @@ import remote
 import torch
 from arm_build import CORES, ISAS, command, needs_qemu
 from native_flags import SUITES
-from support import assert_same, every_format
+from support import assert_same, every_encoded_format
 
 pytestmark = needs_qemu
 ops = torch.ops.torchqkern
 
 
-@every_format
+@every_encoded_format
 @pytest.mark.parametrize("name", ISAS)
 def test_quantizing_gives_the_bytes_of_this_cpu(format, name):
     weight = torch.randn(9, 512) * torch.logspace(-6, 2, 9)[:, None]

@@ -1,15 +1,14 @@
 """Inputs for the MoE ops, and their result in float64."""
 
 import torch
-from support import canonical
+from support import canonical, sample_weight
 
-import torchqkern as tq
 from torchqkern import reference
 
 
 def gaussian(format, *shape):
     """Experts that keep their input's scale."""
-    return tq.quantize(torch.randn(shape) / shape[-1] ** 0.5, format)
+    return sample_weight(torch.randn(shape) / shape[-1] ** 0.5, format)
 
 
 def routing(tokens, experts=4, top_k=2):

@@ -4,10 +4,9 @@ import hypothesis.strategies as st
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import cpu_only, large, only, swept_formats
+from backends import cpu_only, large, only, swept_encoded_formats, swept_formats
 from hypothesis import HealthCheck, given, settings
 from support import (
-    FORMATS,
     assert_near,
     assert_same,
     before_guard_page,
@@ -15,23 +14,32 @@ from support import (
     both_modes,
     error_of,
     every_dtype,
+    every_encoded_format,
     every_format,
     ragged_width,
     random_weight,
+    sample_weight,
     threads,
 )
 
 import torchqkern as tq
+from torchqkern import reference
+from torchqkern._backends.samples import sample_canonical
 from torchqkern._formats import lookup
 
 ops = torch.ops.torchqkern
 
 
 def assert_multiplies(weight, values, leading, dtype, activations):
-    x, bias = torch.randn(*leading, weight.shape[1]).to(dtype), torch.randn(len(weight)).to(dtype)
+    """The error of rounding a few tokens to int8 is luck, so those are numbers that it keeps."""
+    x, bias = torch.randn(*leading, weight.shape[1]), torch.randn(len(weight)).to(dtype)
+    if is_exact := activations == "int8" and x.shape[:-1].numel() < 16:
+        x = (x * 32).round().clamp(-127, 127) / 32
+        x[..., ::32] = 127 / 32
+    x = x.to(dtype)
     y = tq.linear(x, weight, bias, activations=activations)
     assert y.dtype == dtype
-    assert_near(y, x.double() @ values.T + bias, activations)
+    assert_near(y, x.double() @ values.T + bias, "float" if is_exact else activations)
 
 
 @every_format
@@ -86,7 +94,7 @@ def test_a_long_prompt(format, activations, backend):
 @given(data=st.data())
 def test_any_shape_gives_the_exact_product(backend, data):
     """Activations are whole numbers with a 127 in each block, so int8 loses nothing either."""
-    format = data.draw(st.sampled_from(FORMATS))
+    format = data.draw(st.sampled_from(backend.formats))
     block = lookup(format).block
     n, k = data.draw(st.integers(1, 70)), block * data.draw(st.integers(1, 800 // block))
     leading = data.draw(st.lists(st.integers(0, 6), max_size=3))
@@ -180,28 +188,28 @@ def test_a_nan_or_infinity_stays_in_its_row(format, activations, backend):
 def test_ragged_sizes_and_short_rows(format, activations, backend):
     widths = (256, 768) if lookup(format).block == 256 else (32, 96, 544)
     for k, n, tokens in backend.combinations(widths, (1, 257, 33), (17, 1, 8, 9)):
-        weight = tq.quantize(torch.ones(n, k), format)
+        weight = sample_weight(torch.ones(n, k), format)
         y = tq.linear(torch.ones(tokens, k), weight, activations=activations)
-        assert_near(y, torch.full((tokens, n), float(k)), "int8")
+        if lookup(format).encoder:
+            assert_near(y, torch.full((tokens, n), float(k)), "int8")
         assert_near(y, weight.dequantize().double().sum(1).expand(tokens, n), activations)
 
 
 @swept_formats
 @both_modes
 def test_nothing_is_read_past_the_end_of_a_tensor(format, activations, backend):
-    k = {1: 125, 32: 128, 256: 256}[lookup(format).block]
-    data, scales = ops.quantize(before_guard_page(torch.ones(4, k)), format)
+    k = ragged_width(format, 125)
+    data, scales = sample_canonical(before_guard_page(torch.ones(4, k)), format)
     packed = before_guard_page(ops.pack(before_guard_page(data), format, k))
-    scales = before_guard_page(scales) if scales.numel() else scales
+    scales = before_guard_page(scales)
     assert_same(ops.unpack(packed, format, 4, k), data)
-    assert_near(
-        ops.dequantize(packed, scales, format, 4, k, torch.float32), torch.ones(4, k), "int8"
-    )
+    values = reference.dequantize(data, scales, format, k)
+    assert_same(ops.dequantize(packed, scales, format, 4, k, torch.float32), values)
     for tokens, dtype in [(1, torch.float32), (9, torch.float32), (9, backend.dtypes[1])]:
         x = before_guard_page(torch.ones(tokens, k, dtype=dtype))
         bias = before_guard_page(torch.zeros(4, dtype=dtype))
         y = ops.linear(x, packed, scales, bias, format, 4, k, activations)
-        assert_near(y, torch.full((tokens, 4), float(k)), "int8")
+        assert_near(y, values.double().sum(1).expand(tokens, 4), activations)
 
 
 VIEWS = {
@@ -226,7 +234,7 @@ def test_strided_input_gives_the_contiguous_result(format, view, backend):
         agree(tq.linear(x, tq.quantize(w, format), bias), expected)
 
 
-@swept_formats
+@swept_encoded_formats
 @both_modes
 def test_block_sums_are_not_kept_in_fp16(format, activations, backend):
     weight = tq.quantize(torch.full((4, 256), 2.0**-6), format)
@@ -236,7 +244,7 @@ def test_block_sums_are_not_kept_in_fp16(format, activations, backend):
         assert_near(y, torch.full((tokens, 4), 4 * value), "int8")
 
 
-@swept_formats
+@swept_encoded_formats
 @both_modes
 def test_tiny_rows_do_not_divide_by_zero(format, activations, backend):
     rows = torch.tensor([0, 1e-11, 1e-38, 1])[:, None].repeat(1, 256)
@@ -260,7 +268,7 @@ def test_extreme_codes_do_not_saturate(code, value, expected, activations, backe
 
 
 @cpu_only
-@every_format
+@every_encoded_format
 def test_the_largest_codes_of_any_format_do_not_saturate(format, backend):
     weight = tq.quantize(torch.tensor([[1.0], [-1.0]]).repeat(1, 512), format)
     rising = tq.quantize(torch.ones(2, 512).index_fill(1, torch.arange(0, 512, 16), -1.01), format)

@@ -3,11 +3,17 @@
 import hypothesis.strategies as st
 import pytest
 import torch
-from backends import large, only, swept_formats, with_bad_indices, with_untouched_pages
+from backends import (
+    large,
+    only,
+    swept_encoded_formats,
+    swept_formats,
+    with_bad_indices,
+    with_untouched_pages,
+)
 from hypothesis import HealthCheck, given, settings
 from moe_op_support import expected_ffn, gaussian, routing
 from support import (
-    FORMATS,
     assert_near,
     assert_same,
     both_kinds,
@@ -111,7 +117,7 @@ def test_what_lies_between_the_products_may_pass_fp16(dtype, backend):
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_any_sizes_and_routing(backend, data):
-    first, second = (data.draw(st.sampled_from(FORMATS)) for _ in range(2))
+    first, second = (data.draw(st.sampled_from(backend.formats)) for _ in range(2))
     hidden, inner = (
         lookup(f).block * data.draw(st.integers(1, max(1, 100 // lookup(f).block)))
         for f in (first, second)
@@ -223,7 +229,7 @@ def counting_experts(format, n=20):
     return tq.quantize(torch.arange(1.0, 5).view(4, 1, 1).expand(4, n, 256), format)
 
 
-@swept_formats
+@swept_encoded_formats
 @pytest.mark.parametrize(
     ("choices", "expected"),
     [([3, 3], [1024, 1024]), ([0, -1], [256, 0]), ([1, 1, 2], [512, 512, 768])],

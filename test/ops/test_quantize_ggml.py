@@ -1,15 +1,18 @@
 """The GGML quantizers, with their bytes decoded by the gguf package."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchqkern._formats import GGML, lookup
+from torchqkern._formats import ENCODED, GGML, lookup
 
 gguf = pytest.importorskip("gguf")
 
+WITH_AN_ENCODER = [format for format in GGML if format in ENCODED]
 SAMPLES = {
     "normal": lambda: 0.02 * np.random.RandomState(0).standard_normal((64, 1024)),
     "student": lambda: 0.02 * np.random.RandomState(0).standard_t(3, (64, 1024)),
@@ -66,12 +69,16 @@ def error(weight, format):
     return np.linalg.norm(round_trip(weight, format) - weight) / np.linalg.norm(weight)
 
 
+@cache
 def normal_error(format):
-    return LLAMA_QUANTIZE_ERRORS[format][0]
+    """llama-quantize's where it was recorded, and else our own."""
+    if format in LLAMA_QUANTIZE_ERRORS:
+        return LLAMA_QUANTIZE_ERRORS[format][0]
+    return error(SAMPLES["normal"](), format)
 
 
 @pytest.mark.parametrize("sample", SAMPLES)
-@pytest.mark.parametrize("format", GGML)
+@pytest.mark.parametrize("format", LLAMA_QUANTIZE_ERRORS)
 def test_error_is_below_llama_quantizes(format, sample):
     theirs = LLAMA_QUANTIZE_ERRORS[format][list(SAMPLES).index(sample)]
     assert error(SAMPLES[sample](), format) < 0.99 * theirs
@@ -87,19 +94,19 @@ def test_error_is_no_worse_than_ggufs_on_uniform_weights(format, shift):
 
 
 @pytest.mark.parametrize("value", [1.0, -1.0, 2.0**-6, -3.0, 4096.0])
-@pytest.mark.parametrize("format", GGML)
+@pytest.mark.parametrize("format", WITH_AN_ENCODER)
 def test_constant_weights_keep_their_value(format, value):
     np.testing.assert_allclose(round_trip(np.full((2, 256), value), format), value, rtol=1e-2)
 
 
-@pytest.mark.parametrize("format", GGML)
+@pytest.mark.parametrize("format", WITH_AN_ENCODER)
 def test_one_weight_among_zeros_lands_in_its_place(format):
     values = round_trip(np.diag(np.resize([1.0, -1.0], 256)), format)
     np.testing.assert_allclose(values, np.diag(np.resize([1.0, -1.0], 256)), atol=0.02)
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-11, 1e-38, 1e-45])
-@pytest.mark.parametrize("format", GGML)
+@pytest.mark.parametrize("format", WITH_AN_ENCODER)
 def test_vanishing_rows_stay_finite_and_small(format, size):
     weight = size * np.stack([np.ones(256), -np.ones(256), np.linspace(-1, 1, 256)])
     assert np.abs(round_trip(weight, format)).max() <= 2 * size
@@ -135,7 +142,7 @@ def test_q8_0_never_uses_minus_128():
     assert codes.min() == -127
 
 
-@pytest.mark.parametrize("format", GGML)
+@pytest.mark.parametrize("format", WITH_AN_ENCODER)
 @settings(max_examples=40)
 @given(
     seed=st.integers(0, 2**32 - 1),

@@ -2,33 +2,22 @@
 
 import pytest
 import torch
+from support import DTYPES, assert_same, threads
 
 from torchqkern._backends import cpu
-from torchqkern._formats import FPX, GGML, lookup
+from torchqkern._formats import ENCODED, FPX, GGML, lookup
 
 quantize = torch.ops.torchqkern.quantize
 
 # One of each kind of task: small blocks, large blocks, and rows.
 KINDS = ["q4_0", "q4_k", "fp6_e3m2"]
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def random(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
-@pytest.mark.parametrize("format", GGML)
+@pytest.mark.parametrize("format", [format for format in GGML if format in ENCODED])
 def test_every_isa_gives_the_same_bytes(format, isa):
     weight = random(67, 768) ** 3 * torch.logspace(-12, 2, 67)[:, None]
     with cpu.using_cpu_isa("portable"):
@@ -37,16 +26,16 @@ def test_every_isa_gives_the_same_bytes(format, isa):
 
 
 @pytest.mark.parametrize("format", KINDS)
-def test_every_thread_count_gives_the_same_bytes(format, set_threads):
+def test_every_thread_count_gives_the_same_bytes(format):
     weight = random(101, 768)
-    set_threads(1)
-    expected = quantize(weight, format)
-    for threads in (2, 7):
-        set_threads(threads)
-        assert_same(quantize(weight, format), expected)
+    with threads(1):
+        expected = quantize(weight, format)
+    for count in (2, 7):
+        with threads(count):
+            assert_same(quantize(weight, format), expected)
 
 
-@pytest.mark.parametrize("format", GGML + FPX)
+@pytest.mark.parametrize("format", ENCODED)
 def test_rows_do_not_depend_on_their_neighbours(format):
     weight = random(2, 3, 5, 768)
     data, scales = quantize(weight, format)
