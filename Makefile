@@ -19,7 +19,14 @@ CUDA_WISH = TORCHQKERN_CUDA=$${TORCHQKERN_CUDA-$$($(PYTHON) -c \
 NATIVE_SOURCES = $(shell find csrc test benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' \
 	-o -name '*.cuh' -o -name '*.metal' -o -name metal_stdlib)
 
-.PHONY: help demo test lint bench dist check-install build dev clean
+# test-quick leaves out what builds an emulator, downloads, compiles a graph, or is mostly other
+# processes.
+SLOW_TESTS := gpu mps native test_quantize_sanitized.py test_benchmarks.py test_demo.py test_docs.py \
+	cli/test_cli.py distributed/test_two_ranks.py
+QUICK = -n 2 --dist loadfile -m 'not emulated and not download' -k 'not compile and not inductor' \
+	$(addprefix --ignore test/,$(SLOW_TESTS))
+
+.PHONY: help demo test test-quick lint bench dist check-install build dev clean
 .NOTPARALLEL:
 
 help: ## list these targets
@@ -30,6 +37,9 @@ demo: build ## quantize a small language model and stream an answer; ARGS go to 
 
 test: dev build ## run the tests; ARGS go to pytest
 	$(PYTHON) -m pytest $(ARGS)
+
+test-quick: dev build ## those for the edit loop: every layer, but no emulator or download
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q $(QUICK) $(ARGS)
 
 lint: dev ## ruff, mypy and clang-format
 	$(PYTHON) -m ruff check .
