@@ -5,10 +5,12 @@ here. They are slow, and expand the whole weight.
 """
 
 from torchqkern.reference.attention import attention, hadamard, kv_read, paged_attention
+from torchqkern.reference.layer import add_norm, rope, route, rows_to_store
 from torchqkern.reference.moe import moe_ffn, moe_matmul
 from torchqkern.reference.ops import dequantize, embedding, linear, quantize
 
 __all__ = [
+    "add_norm",
     "attention",
     "dequantize",
     "embedding",
@@ -19,4 +21,7 @@ __all__ = [
     "moe_matmul",
     "paged_attention",
     "quantize",
+    "rope",
+    "route",
+    "rows_to_store",
 ]
