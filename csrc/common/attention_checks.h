@@ -1,5 +1,4 @@
-// The argument checks of the attention and KV ops that read no tensor's contents, for every back
-// end.
+// The checks that the attention and KV ops are put together from.
 #pragma once
 
 #include <cfloat>
@@ -15,6 +14,8 @@ inline constexpr double kMinSoftcap = 1e-30, kMaxSoftcap = 1e30;
 
 // Keeps positions within 32 bits.
 inline constexpr int64_t kMaxPositions = int64_t{1} << 30;
+
+inline constexpr const char* kPoolShape = "(blocks, kv heads, block size, row)";
 
 enum class Causal { none, upper_left, lower_right };
 
@@ -47,25 +48,28 @@ inline void check_logit_options(double scale, double softcap, Causal causal, int
            "window needs causal to be 'upper_left' or 'lower_right', got 'none'");
 }
 
-inline void check_rank(const Tensor& t, const char* name, int64_t rank, const char* shape) {
-  TQ_CHECK(t.dim() == rank, name, " must have shape ", shape, ", got ", shape_text(t.sizes()));
-}
-
 inline int check_head_dim(int64_t head_dim, const char* name) {
   TQ_CHECK(head_dim >= 1 && head_dim <= kMaxHeadDim, name, " must have a head size from 1 to ",
            kMaxHeadDim, ", got ", head_dim);
   return static_cast<int>(head_dim);
 }
 
-// x: (..., head_dim), of floats. Gives head_dim.
-inline int check_float_rows(const Tensor& x, const char* name) {
-  parse_dtype(x.scalar_type(), name);
+// Checked rows of `dim` numbers: (..., row), with any strides.
+struct KvRows {
+  const Tensor& tensor;
+  const KvFormat& format;
+  int dim;
+};
+
+// x: (..., head_dim), of floats.
+inline KvRows check_floats(const Tensor& x, const char* name) {
+  const DType dtype = parse_dtype(x.scalar_type(), name);
   TQ_CHECK(x.dim() >= 1, name, " must have shape (..., head size), got ()");
-  return check_head_dim(x.sizes().back(), name);
+  return {x, float_format(dtype), check_head_dim(x.sizes().back(), name)};
 }
 
-// stored: (..., head_dim) of the format's dtype, or uint8 (..., bytes a row). Gives head_dim.
-inline int check_stored_rows(const Tensor& stored, const char* name, const KvFormat& format) {
+// stored: (..., head_dim) of the format's dtype, or uint8 (..., bytes a row).
+inline KvRows check_stored(const Tensor& stored, const char* name, const KvFormat& format) {
   const ScalarType type = format.is_quantized           ? ScalarType::Byte
                           : format.dtype == DType::f32  ? ScalarType::Float
                           : format.dtype == DType::bf16 ? ScalarType::BFloat16
@@ -74,23 +78,24 @@ inline int check_stored_rows(const Tensor& stored, const char* name, const KvFor
            ", got ", stored.scalar_type());
   TQ_CHECK(stored.dim() >= 1, name, " must have shape (..., row), got ()");
   const int64_t width = stored.sizes().back();
-  if (!format.is_quantized) return check_head_dim(width, name);
+  if (!format.is_quantized) return {stored, format, check_head_dim(width, name)};
   TQ_CHECK(width % format.block_bytes == 0, name, " in ", format.name,
            " must have rows of whole blocks of ", format.block_bytes, " bytes, got ", width);
-  return check_head_dim(std::min(width / format.block_bytes, kMaxPositions) * kKvBlock, name);
+  const int64_t blocks = std::min(width / format.block_bytes, kMaxPositions);
+  return {stored, format, check_head_dim(blocks * kKvBlock, name)};
 }
 
-inline void check_same_head_dim(int given, const char* name, int stored, const char* stored_name,
-                                const KvFormat& format) {
-  TQ_CHECK(given == stored, name, " must have the head size of ", stored_name, ", ", stored,
-           "; got ", given,
-           format.is_quantized && given % kKvBlock ? " (pad it to a multiple of 32)" : "");
+inline void check_same_head_dim(const KvRows& given, const char* name, const KvRows& stored,
+                                const char* stored_name) {
+  TQ_CHECK(
+      given.dim == stored.dim, name, " must have the head size of ", stored_name, ", ", stored.dim,
+      "; got ", given.dim,
+      stored.format.is_quantized && given.dim % kKvBlock ? " (pad it to a multiple of 32)" : "");
 }
 
 // query: (*, query heads, ..., head_dim); key and value: (*, kv heads, *, row), of rank 4.
 inline void check_heads(const Tensor& query, const Tensor& key, const char* key_name,
-                        const Tensor& value, const char* value_name,
-                        const std::optional<Tensor>& sinks) {
+                        const Tensor& value, const char* value_name, const OptionalTensor& sinks) {
   const ShapeView keys = key.sizes(), values = value.sizes();
   TQ_CHECK(std::equal(keys.begin(), keys.end() - 1, values.begin()), key_name, " and ", value_name,
            " must agree in all sizes but the last, got ", shape_text(keys), " and ",
@@ -101,7 +106,6 @@ inline void check_heads(const Tensor& query, const Tensor& key, const char* key_
   TQ_CHECK(heads == 0 || (keys[1] > 0 && heads % keys[1] == 0),
            "query's heads must be a multiple of ", key_name, "'s, got ", heads, " and ", keys[1]);
   if (!sinks) return;
-  parse_dtype(sinks->scalar_type(), "sinks");
   TQ_CHECK(sinks->dim() == 1 && sinks->size(0) == heads, "sinks must have shape (", heads,
            ",), one for each query head; got ", shape_text(sinks->sizes()));
 }
@@ -121,13 +125,13 @@ inline void check_mask(const Tensor& mask, ShapeView logits) {
 }
 
 inline void check_indices(const Tensor& t, const char* name, int64_t rank, const char* shape) {
-  TQ_CHECK(t.scalar_type() == ScalarType::Int || t.scalar_type() == ScalarType::Long, name,
-           " must be int32 or int64, got ", t.scalar_type());
+  check_index_dtype(t, name);
   check_rank(t, name, rank, shape);
 }
 
-inline void check_paging(const Tensor& pool, const Tensor& block_table, const Tensor& query_starts,
-                         const Tensor& key_lengths, const std::optional<Tensor>& key_mask) {
+inline void check_paging(const Tensor& query, const Tensor& pool, const Tensor& block_table,
+                         const Tensor& query_starts, const Tensor& key_lengths,
+                         const OptionalTensor& key_mask) {
   TQ_CHECK(pool.size(2) > 0, "key_pool must have a positive block size, got shape ",
            shape_text(pool.sizes()));
   check_indices(block_table, "block_table", 2, "(sequences, blocks)");
@@ -138,6 +142,8 @@ inline void check_paging(const Tensor& pool, const Tensor& block_table, const Te
            " sequences of block_table, query_starts must have one entry more and key_lengths as "
            "many; got ",
            query_starts.size(0), " and ", key_lengths.size(0));
+  TQ_CHECK(count > 0 || query.size(0) == 0, "block_table must have a sequence for query's ",
+           query.size(0), " tokens, got none");
   if (!key_mask) return;
   TQ_CHECK(key_mask->scalar_type() == ScalarType::Bool, "key_mask must be bool, got ",
            key_mask->scalar_type());

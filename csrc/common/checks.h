@@ -1,5 +1,9 @@
-// Argument checks and shapes that the bindings of every back end share. Messages are built only
-// on failure, since a call on a small weight costs a few microseconds in all.
+// What the argument checks of all ops are made of.
+//
+// Each op has one function in a *_calls.h. It takes the schema's arguments, checks all that needs
+// no tensor's contents, and gives them back parsed, by reference, as a call for a back end to run.
+// Metal and the fake kernels use the same functions, through cpu/check_ops.cpp. Messages are built
+// only on failure, since a call on a small weight costs a few microseconds in all.
 #pragma once
 
 #include <torch/csrc/stable/ops.h>
@@ -9,11 +13,13 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "common/dtype.h"
+#include "common/indices.h"
 #include "common/text.h"
-#include "formats/formats.h"
 
 // Raises RuntimeError in Python, with the arguments after `condition` streamed into its message.
 #define TQ_CHECK(condition, ...)   \
@@ -26,11 +32,10 @@ namespace tq {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using OptionalText = std::optional<Text>;
 using Shape = std::vector<int64_t>;
 using ShapeView = torch::headeronly::IntHeaderOnlyArrayRef;
-
-// Keeps products of a size and a bit count, and 32-bit row and column indices, from overflowing.
-inline constexpr int64_t kMaxFeatures = int64_t{1} << 30;
 
 template <class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
@@ -46,8 +51,13 @@ inline std::string shape_text(ShapeView shape) {
 }
 
 inline std::string device_text(const Tensor& t) {
-  if (t.is_cuda()) return "cuda:" + std::to_string(t.get_device_index());
-  return t.is_cpu() ? "cpu" : "another kind of device";
+  int32_t type;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(t.get(), &type));
+  if (type == aoti_torch_device_type_cpu()) return "cpu";
+  if (type == aoti_torch_device_type_meta()) return "meta";
+  const std::string index = std::to_string(t.get_device_index());
+  if (type == aoti_torch_device_type_cuda()) return "cuda:" + index;
+  return type == aoti_torch_device_type_mps() ? "mps:" + index : "another kind of device";
 }
 
 // `shape` with its last `drop` sizes replaced by `tail`.
@@ -68,13 +78,13 @@ inline Tensor as_contiguous(const Tensor& t) {
   return t.is_contiguous() ? t : torch::stable::contiguous(t);
 }
 
-inline const Format& parse_format(std::string_view name) {
-  for (const Format& format : kFormats) {
-    if (format.name == name) return format;
-  }
-  std::string names;
-  for (const Format& format : kFormats) names.append(names.empty() ? "" : ", ").append(format.name);
-  fail("format must be one of ", names, "; got '", name, "'");
+// `t`, or a copy if the numbers of a row are not adjacent.
+inline Tensor with_dense_rows(const Tensor& t) {
+  return t.strides().back() == 1 || t.sizes().back() == 1 ? t : torch::stable::contiguous(t);
+}
+
+inline int64_t byte_stride(const Tensor& t, int64_t dim) {
+  return t.stride(dim) * static_cast<int64_t>(t.element_size());
 }
 
 inline DType parse_dtype(ScalarType type, const char* argument) {
@@ -84,97 +94,73 @@ inline DType parse_dtype(ScalarType type, const char* argument) {
   return DType::f16;
 }
 
-// Whether `activations` asks for int8; `fallback` answers for None.
-template <class String>
-bool wants_int8(const std::optional<String>& activations, bool fallback) {
-  if (!activations) return fallback;
-  TQ_CHECK(*activations == "int8" || *activations == "float",
-           "activations must be 'int8', 'float' or None, got '", *activations, "'");
-  return *activations == "int8";
+// For checked indices of rank 1 or 2.
+inline Indices indices_of(const Tensor& t) {
+  return {t.const_data_ptr(),
+          t.scalar_type() == ScalarType::Long,
+          {t.strides().front(), t.strides().back()}};
 }
 
-inline void check_features(const Format& format, int64_t out_features, int64_t in_features) {
-  TQ_CHECK(out_features >= 0 && out_features <= kMaxFeatures, "out_features must be from 0 to ",
-           kMaxFeatures, ", got ", out_features);
-  TQ_CHECK(in_features >= 0 && in_features <= kMaxFeatures, "in_features must be from 0 to ",
-           kMaxFeatures, ", got ", in_features);
-  TQ_CHECK(in_features % format.block == 0, format.name, " needs in_features to be a multiple of ",
-           format.block, ", got ", in_features);
+// For checked, contiguous indices of any rank.
+inline Indices flat_indices_of(const Tensor& t) {
+  return {t.const_data_ptr(), t.scalar_type() == ScalarType::Long};
 }
 
-inline void check_same_device(const Tensor& t, const char* name, const Tensor& packed) {
-  TQ_CHECK(t.is_cpu() == packed.is_cpu() && t.is_cuda() == packed.is_cuda() &&
-               t.get_device_index() == packed.get_device_index(),
-           name, " must be on the weight's device, ", device_text(packed), "; got ",
-           device_text(t));
+inline void check_rank(const Tensor& t, const char* name, int64_t rank, const char* shape) {
+  TQ_CHECK(t.dim() == rank, name, " must have shape ", shape, ", got ", shape_text(t.sizes()));
 }
 
-// data: (..., out_features, bytes a row), in the canonical layout.
-inline void check_canonical(const Tensor& data, const Format& format, int64_t in_features) {
-  TQ_CHECK(data.scalar_type() == ScalarType::Byte, "data must be uint8, got ", data.scalar_type());
-  TQ_CHECK(data.dim() >= 2, "data must have shape (..., out_features, bytes a row), got ",
-           shape_text(data.sizes()));
-  check_features(format, data.size(data.dim() - 2), in_features);
-  TQ_CHECK(data.size(data.dim() - 1) == format.row_bytes(in_features), "data must have ",
-           format.row_bytes(in_features), " bytes a row for ", in_features, " weights in ",
-           format.name, ", got ", data.size(data.dim() - 1));
+inline void check_shape(const Tensor& t, const char* name, ShapeView shape, const char* meaning) {
+  TQ_CHECK(t.sizes().equals(shape), name, " must have shape ", meaning, " = ", shape_text(shape),
+           ", got ", shape_text(t.sizes()));
 }
 
-// packed: (..., *matrix), where `matrix` is this back end's shape for one packed weight.
-inline void check_packed(const Tensor& packed, const Format& format, ShapeView matrix) {
-  TQ_CHECK(packed.scalar_type() == ScalarType::Byte, "packed must be uint8, got ",
-           packed.scalar_type());
-  const ShapeView sizes = packed.sizes();
-  TQ_CHECK(sizes.size() >= matrix.size() &&
-               std::equal(matrix.begin(), matrix.end(), sizes.end() - matrix.size()),
-           "packed must come from torchqkern.pack on this device: for these features in ",
-           format.name, " its shape ends in ", shape_text(matrix), ", got ", shape_text(sizes));
-  TQ_CHECK(packed.is_contiguous(), "packed must be contiguous");
+inline void check_index_dtype(const Tensor& t, const char* name) {
+  const ScalarType type = t.scalar_type();
+  TQ_CHECK(type == ScalarType::Int || type == ScalarType::Long, name,
+           " must be int32 or int64, got ", type);
 }
 
-// scales: (..., out_features) for FPx and (..., 0) for GGML, with packed's leading sizes.
-inline void check_scales(const Tensor& scales, const Tensor& packed, size_t matrix_dims,
-                         const Format& format, int64_t out_features) {
-  check_same_device(scales, "scales", packed);
-  TQ_CHECK(scales.scalar_type() == ScalarType::Float, "scales must be float32, got ",
-           scales.scalar_type());
-  const int64_t count = format.is_fpx() ? out_features : 0;
-  const ShapeView sizes = scales.sizes(), outer = packed.sizes();
-  TQ_CHECK(sizes.size() == outer.size() - matrix_dims + 1 && sizes.back() == count &&
-               std::equal(sizes.begin(), sizes.end() - 1, outer.begin()),
-           "scales must have shape ", shape_text(with_tail(outer, matrix_dims, {count})), " for ",
-           format.name, ", got ", shape_text(sizes));
-}
+// Checks that tensors are on the device of `home`, which messages call `place`. The dispatcher
+// chose the back end by one of them, so then all are on its kind of device.
+class SameDevice {
+ public:
+  SameDevice(const Tensor& home, const char* place, const char* advice = "")
+      : home_(home), device_(device_of(home)), place_(place), advice_(advice) {}
 
-inline void check_embedding(const Tensor& ids, const Tensor& packed, size_t matrix_dims) {
-  TQ_CHECK(static_cast<size_t>(packed.dim()) == matrix_dims,
-           "embedding needs one weight matrix, got a packed stack of shape ",
-           shape_text(packed.sizes()));
-  check_same_device(ids, "ids", packed);
-  const ScalarType type = ids.scalar_type();
-  TQ_CHECK(type == ScalarType::Int || type == ScalarType::Long, "ids must be int32 or int64, got ",
-           type);
-}
-
-// x: (..., in_features); bias: (out_features,), in x's dtype; packed: one matrix. Gives x's dtype.
-inline DType check_linear(const Tensor& x, const Tensor& packed, size_t matrix_dims,
-                          const std::optional<Tensor>& bias, int64_t out_features,
-                          int64_t in_features) {
-  check_same_device(x, "x", packed);
-  TQ_CHECK(static_cast<size_t>(packed.dim()) == matrix_dims,
-           "linear needs one weight matrix, got a packed stack of shape ",
-           shape_text(packed.sizes()));
-  TQ_CHECK(x.dim() >= 1 && x.size(x.dim() - 1) == in_features, "x must have shape (..., ",
-           in_features, ") to match the weight's in_features, got ", shape_text(x.sizes()));
-  const DType dtype = parse_dtype(x.scalar_type(), "x");
-  if (bias) {
-    check_same_device(*bias, "bias", packed);
-    TQ_CHECK(bias->dim() == 1 && bias->size(0) == out_features, "bias must have shape (",
-             out_features, ",), got ", shape_text(bias->sizes()));
-    TQ_CHECK(bias->scalar_type() == x.scalar_type(), "bias must have x's dtype, ", x.scalar_type(),
-             "; got ", bias->scalar_type());
+  void operator()(const Tensor& t, const char* name) const {
+    TQ_CHECK(device_of(t) == device_, name, " must be on ", place_, ", ", device_text(home_),
+             "; got ", device_text(t), advice_);
   }
-  return dtype;
-}
+  void operator()(const OptionalTensor& t, const char* name) const {
+    if (t) (*this)(*t, name);
+  }
+
+ private:
+  static std::pair<int32_t, int32_t> device_of(const Tensor& t) {
+    int32_t type;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(t.get(), &type));
+    return {type, t.get_device_index()};
+  }
+
+  const Tensor& home_;
+  const std::pair<int32_t, int32_t> device_;
+  const char *place_, *advice_;
+};
+
+template <auto Check, auto Run>
+struct Checked;
+
+// A function of the op's arguments that gives Run(Check(arguments)).
+template <class Call, class... Arguments, Call (*Check)(Arguments...), auto Run>
+struct Checked<Check, Run> {
+  static std::invoke_result_t<decltype(Run), Call> call(Arguments... arguments) {
+    return Run(Check(arguments...));
+  }
+};
+
+// The same, as the dispatcher takes it.
+template <auto Check, auto Run>
+inline constexpr auto kBoxed = TORCH_BOX((&Checked<Check, Run>::call));
 
 }  // namespace tq

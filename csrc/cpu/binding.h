@@ -1,7 +1,9 @@
 // What the CPU bindings share: torch's threads and allocator, and checked views of tensors.
 #pragma once
 
-#include "common/checks.h"
+#include <array>
+
+#include "common/weight_checks.h"
 #include "cpu/huge_pages.h"
 #include "cpu/isa.h"
 #include "cpu/linear/multiplier.h"
@@ -9,6 +11,16 @@
 namespace tq::cpu {
 
 inline constexpr size_t kMatrixDims = 2;  // of a packed weight: (panels, bytes a panel)
+
+// The Layout of common/weight_checks.h.
+struct Panels {
+  static constexpr int kDims = kMatrixDims;
+
+  static constexpr std::array<int64_t, kDims> matrix(const Format& format, int64_t rows,
+                                                     int64_t columns) {
+    return {panel_count(rows), panel_bytes(format, columns)};
+  }
+};
 
 inline Machine torch_machine() {
   const auto fork = [](int workers, Threads::Body body, void* context) {
@@ -39,36 +51,49 @@ inline const uint8_t* bytes_of(const Tensor& t) {
   return static_cast<const uint8_t*>(t.const_data_ptr());
 }
 
-inline void check_cpu_packed(const Tensor& packed, const Format& format, int64_t out_features,
-                             int64_t in_features) {
-  check_features(format, out_features, in_features);
-  TQ_CHECK(packed.is_cpu(), "packed must be on the CPU with the other tensors, got ",
-           device_text(packed));
-  check_packed(packed, format, {panel_count(out_features), panel_bytes(format, in_features)});
+// A copy of checked indices, in order. Calls reject(place, value) for one outside [first, end).
+template <class Index, class Reject>
+std::vector<Index> read_indices(const Tensor& t, int64_t first, int64_t end, Reject reject) {
+  const Tensor dense = as_contiguous(t);
+  const Indices index_at = flat_indices_of(dense);
+  std::vector<Index> values(dense.numel());
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    const int64_t value = index_at(i);
+    if (value < first || value >= end) reject(i, value);
+    values[i] = value;
+  }
+  return values;
 }
 
-// A checked weight, or the first of a stack. It keeps alive the memory that it points to.
+// Unless the call says otherwise, GGML formats take int8 activations.
+inline bool takes_int8(const Format& format, std::optional<bool> asked) {
+  return asked.value_or(!format.is_fpx());
+}
+
+// A checked weight, or the first of a stack. It keeps alive the scales that it points to.
 class BoundWeight : public Weight {
  public:
+  explicit BoundWeight(const PackedWeight& w)
+      : Weight{&w.format, nullptr, nullptr, w.rows, w.columns}, scales_(*w.scales) {
+    packed = bytes_of(w.packed);
+    if (!w.format.is_fpx()) return;
+    scales_ = as_contiguous(scales_);
+    scales = static_cast<const float*>(scales_.const_data_ptr());
+  }
+
+  // Checks the arguments of a CPU kernel.
   BoundWeight(const Tensor& packed, const Tensor& scales, const Format& format,
               int64_t out_features, int64_t in_features)
-      : Weight{&format, nullptr, nullptr, out_features, in_features}, scales_(scales) {
-    check_cpu_packed(packed, format, out_features, in_features);
-    check_scales(scales, packed, kMatrixDims, format, out_features);
-    this->packed = bytes_of(packed);
-    if (!format.is_fpx()) return;
-    scales_ = as_contiguous(scales);
-    this->scales = static_cast<const float*>(scales_.const_data_ptr());
-  }
+      : BoundWeight(check_weight<Panels>(packed, scales, format, out_features, in_features)) {}
 
  private:
   Tensor scales_;
 };
 
-// A contiguous copy or view of an optional bias.
-class DenseBias {
+// A contiguous copy or view of an optional tensor, such as a bias.
+class DenseOptional {
  public:
-  explicit DenseBias(const std::optional<Tensor>& bias) {
+  explicit DenseOptional(const OptionalTensor& bias) {
     if (bias) tensor_.push_back(as_contiguous(*bias));
   }
   const void* data() const { return tensor_.empty() ? nullptr : tensor_[0].const_data_ptr(); }

@@ -3,7 +3,7 @@
 import torch
 
 from torchqkern._backends import cuda
-from torchqkern._formats import Format
+from torchqkern._formats import KV_BLOCK, KV_BLOCK_BYTES, KV_DTYPES, Format
 
 # Every layout holds a weight as self-contained panels of this many rows, along its first axis.
 PANEL_ROWS = 16
@@ -38,6 +38,12 @@ def packed_shape(
         tile_bytes += format.cuda_tile_padding
         return panel_count(out_features), _ceil_div(in_features, _CUDA_TILE_COLUMNS), tile_bytes
     return panel_count(out_features), _cpu_panel_bytes(format, in_features)
+
+
+def head_dim(stored: torch.Tensor, format: str) -> int:
+    """The numbers in each of these rows of a KV format."""
+    width = stored.shape[-1]
+    return width if format in KV_DTYPES else width // KV_BLOCK_BYTES[format] * KV_BLOCK
 
 
 def check_device(device: torch.device) -> None:

@@ -9,6 +9,8 @@ import torchqkern._backends.cpu  # noqa: F401
 from torchqkern.reference.moe import ALPHA, LIMIT
 
 ops = torch.ops.torchqkern
+# Under each op's name, its argument checks alone: those of csrc/common, for tensors on any device.
+checks = torch.ops._torchqkern_checks
 
 
 class FfnArguments(NamedTuple):

@@ -1,138 +1,136 @@
 """Fake kernels of the native ops: the shapes that tracing and the meta device need.
 
-They repeat the checks that decide a shape or a device, since a mistake that passes here would
-give a tensor of uninitialized memory, or show only when a compiled graph runs.
+Each first runs the real kernels' argument checks, since a mistake that passed here would show only
+when a compiled graph runs. Those see a symbolic size at its example value, and add no guard.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.library import register_fake
 
-from torchqkern._backends.layout import FLOAT_DTYPES, packed_shape
+from torchqkern._backends.layout import head_dim, packed_shape
+from torchqkern._backends.schemas import checks
 from torchqkern._formats import lookup
 from torchqkern._ops.library import LIBRARY
 
 
-def check_float(dtype: torch.dtype, name: str) -> None:
-    if dtype not in FLOAT_DTYPES:
-        raise RuntimeError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
+class _StandIn(Tensor):
+    """Has no memory, but unlike a fake tensor, has plain sizes and its device in C++ too."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented  # torch wants one; the checks run with it switched off
 
 
-def check_same_device(packed: Tensor, **tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None and tensor.device != packed.device:
-            raise RuntimeError(
-                f"{name} must be on the weight's device, {packed.device}; got {tensor.device}"
+def _example(sizes: tuple[Any, ...]) -> list[Any]:
+    """None for a size that depends on the contents of a tensor."""
+    return [size.node.hint if isinstance(size, SymInt) else size for size in sizes]
+
+
+def _check(name: str, arguments: tuple[Any, ...]) -> None:
+    stand_ins = list(arguments)
+    for i, t in enumerate(arguments):
+        if isinstance(t, Tensor):
+            sizes, strides = _example(t.shape), _example(t.stride())
+            if None in sizes + strides:  # the real kernel is left to check
+                return
+            stand_ins[i] = Tensor._make_wrapper_subclass(
+                _StandIn, sizes, strides, dtype=t.dtype, device=t.device
             )
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        getattr(checks, name).default(*stand_ins)
 
 
-def check_shape(tensor: Tensor, name: str, shape: tuple[int, ...]) -> None:
-    if tuple(tensor.shape) != shape:
-        raise RuntimeError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
+def _fake(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Registers a function that gives an op's results for sound arguments."""
+
+    def register(results: Callable[..., Any]) -> Callable[..., Any]:
+        @register_fake(f"torchqkern::{name}", lib=LIBRARY)
+        def kernel(*arguments: Any) -> Any:
+            _check(name, arguments)
+            return results(*arguments)
+
+        return results
+
+    return register
 
 
-def stack_shape(
-    packed: Tensor, scales: Tensor | None, format: str, out_features: int, in_features: int
-) -> tuple[int, ...]:
-    """Checks a packed weight and gives its leading sizes: () for one matrix."""
-    spec = lookup(format)
-    spec.check_fits(in_features)
-    matrix = packed_shape(spec, out_features, in_features, packed.device)
-    if packed.dtype != torch.uint8 or tuple(packed.shape[-len(matrix) :]) != matrix:
-        raise RuntimeError(
-            f"packed must come from torchqkern.pack on this device: for these features in {format} "
-            f"it is uint8 and its shape ends in {matrix}, got {packed.dtype} {tuple(packed.shape)}"
-        )
-    stack = tuple(packed.shape[: -len(matrix)])
-    if scales is not None:
-        check_same_device(packed, scales=scales)
-        check_shape(scales, "scales", (*stack, spec.scale_count(out_features)))
-    return stack
+def _stack(packed: Tensor, format: str, rows: int, columns: int) -> torch.Size:
+    return packed.shape[: -len(packed_shape(lookup(format), rows, columns, packed.device))]
 
 
-def check_matrix(
-    packed: Tensor, scales: Tensor, format: str, out_features: int, in_features: int
-) -> None:
-    if stack_shape(packed, scales, format, out_features, in_features):
-        raise RuntimeError(
-            f"packed must be one weight matrix, got a stack of shape {tuple(packed.shape)}"
-        )
-
-
-@register_fake("torchqkern::quantize", lib=LIBRARY)
+@_fake("quantize")
 def _quantize(weight: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    spec = lookup(format)
-    *stack, out_features, in_features = weight.shape
-    check_float(weight.dtype, "weight")
-    spec.check_fits(in_features)
+    spec, (*stack, rows, columns) = lookup(format), weight.shape
     return (
-        weight.new_empty((*stack, out_features, spec.row_bytes(in_features)), dtype=torch.uint8),
-        weight.new_empty((*stack, spec.scale_count(out_features)), dtype=torch.float32),
+        weight.new_empty((*stack, rows, spec.row_bytes(columns)), dtype=torch.uint8),
+        weight.new_empty((*stack, spec.scale_count(rows)), dtype=torch.float32),
     )
 
 
-@register_fake("torchqkern::pack", lib=LIBRARY)
-def _pack(data: Tensor, format: str, in_features: int) -> Tensor:
-    spec = lookup(format)
-    *stack, out_features, _ = data.shape
-    spec.check_fits(in_features)
-    check_shape(data, "data", (*stack, out_features, spec.row_bytes(in_features)))
-    return data.new_empty((*stack, *packed_shape(spec, out_features, in_features, data.device)))
+@_fake("pack")
+def _pack(data: Tensor, format: str, columns: int) -> Tensor:
+    *stack, rows, _ = data.shape
+    return data.new_empty((*stack, *packed_shape(lookup(format), rows, columns, data.device)))
 
 
-@register_fake("torchqkern::unpack", lib=LIBRARY)
-def _unpack(packed: Tensor, format: str, out_features: int, in_features: int) -> Tensor:
-    stack = stack_shape(packed, None, format, out_features, in_features)
-    return packed.new_empty((*stack, out_features, lookup(format).row_bytes(in_features)))
+@_fake("unpack")
+def _unpack(packed: Tensor, format: str, rows: int, columns: int) -> Tensor:
+    stack = _stack(packed, format, rows, columns)
+    return packed.new_empty((*stack, rows, lookup(format).row_bytes(columns)))
 
 
-@register_fake("torchqkern::dequantize", lib=LIBRARY)
-def _dequantize(
-    packed: Tensor,
-    scales: Tensor,
-    format: str,
-    out_features: int,
-    in_features: int,
-    dtype: torch.dtype,
-) -> Tensor:
-    check_float(dtype, "dtype")
-    stack = stack_shape(packed, scales, format, out_features, in_features)
-    return packed.new_empty((*stack, out_features, in_features), dtype=dtype)
+@_fake("dequantize")
+def _dequantize(packed: Tensor, scales: Tensor, *rest: Any) -> Tensor:
+    format, rows, columns, dtype = rest
+    return packed.new_empty((*_stack(packed, format, rows, columns), rows, columns), dtype=dtype)
 
 
-@register_fake("torchqkern::embedding", lib=LIBRARY)
-def _embedding(
-    ids: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    format: str,
-    out_features: int,
-    in_features: int,
-    dtype: torch.dtype,
-) -> Tensor:
-    check_same_device(packed, ids=ids)
-    check_matrix(packed, scales, format, out_features, in_features)
-    check_float(dtype, "dtype")
-    if ids.dtype not in (torch.int32, torch.int64):
-        raise RuntimeError(f"ids must be int32 or int64, got {ids.dtype}")
-    return packed.new_empty((*ids.shape, in_features), dtype=dtype)
+@_fake("embedding")
+def _embedding(ids: Tensor, *rest: Any) -> Tensor:
+    *_, columns, dtype = rest
+    return ids.new_empty((*ids.shape, columns), dtype=dtype)
 
 
-@register_fake("torchqkern::linear", lib=LIBRARY)
+@_fake("linear")
 def _linear(
-    x: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    format: str,
-    out_features: int,
-    in_features: int,
-    activations: str | None = None,
+    x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, format: str, rows: int, *_: Any
 ) -> Tensor:
-    check_same_device(packed, x=x, bias=bias)
-    check_matrix(packed, scales, format, out_features, in_features)
-    check_float(x.dtype, "x")
-    check_shape(x, "x", (*x.shape[:-1], in_features))
-    if bias is not None:
-        check_shape(bias, "bias", (out_features,))
-    return x.new_empty((*x.shape[:-1], out_features))
+    return x.new_empty((*x.shape[:-1], rows))
+
+
+@_fake("moe_matmul")
+def _moe_matmul(
+    x: Tensor, expert_ids: Tensor, packed: Tensor, scales: Tensor, format: str, rows: int, *_: Any
+) -> Tensor:
+    return x.new_empty((*expert_ids.shape, rows))
+
+
+@_fake("moe_ffn")
+@_fake("hadamard")
+def _like_x(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@_fake("attention")
+@_fake("paged_attention")
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, key_format: str, value_format: str, *_: Any
+) -> tuple[Tensor, Tensor]:
+    rows = query.shape[:-1]
+    output = query.new_empty((*rows, head_dim(value, value_format)))
+    return output, query.new_empty(rows, dtype=torch.float32)
+
+
+@_fake("kv_write")
+@_fake("kv_write_slots")
+def _write(*_: Any) -> None:
+    return None
+
+
+@_fake("kv_read")
+def _kv_read(cache: Tensor, format: str, dtype: torch.dtype) -> Tensor:
+    return cache.new_empty((*cache.shape[:-1], head_dim(cache, format)), dtype=dtype)

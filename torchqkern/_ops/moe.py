@@ -1,4 +1,4 @@
-"""The fake kernels and gradients of the MoE ops."""
+"""The gradients of the MoE ops."""
 
 from typing import Any
 
@@ -9,51 +9,8 @@ from torch.library import register_fake
 
 from torchqkern._backends.schemas import FfnArguments
 from torchqkern._ops import autograd
-from torchqkern._ops.fakes import check_float, check_same_device, check_shape, stack_shape
 from torchqkern._ops.library import LIBRARY, ops
 from torchqkern.reference.moe import activate
-
-
-def _check_routing(x: Tensor, expert_ids: Tensor, packed: Tensor, *weight: Any) -> None:
-    check_same_device(packed, x=x, expert_ids=expert_ids)
-    check_float(x.dtype, "x")
-    if len(stack_shape(packed, *weight)) != 1:
-        raise RuntimeError(f"packed must be one stack of experts, got shape {tuple(packed.shape)}")
-    if expert_ids.dim() != 2 or expert_ids.dtype not in (torch.int32, torch.int64):
-        raise RuntimeError(
-            "expert_ids must be int32 or int64 of shape (tokens, top_k), got "
-            f"{expert_ids.dtype} of shape {tuple(expert_ids.shape)}"
-        )
-
-
-@register_fake("torchqkern::moe_matmul", lib=LIBRARY)
-def _fake_matmul(
-    x: Tensor,
-    expert_ids: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    format: str,
-    out_features: int,
-    in_features: int,
-    activations: str | None = None,
-) -> Tensor:
-    _check_routing(x, expert_ids, packed, scales, format, out_features, in_features)
-    check_shape(x, "x", (*expert_ids.shape[: 2 if x.dim() == 3 else 1], in_features))
-    return x.new_empty((*expert_ids.shape, out_features))
-
-
-@register_fake("torchqkern::moe_ffn", lib=LIBRARY)
-def _fake_ffn(*args: Any) -> Tensor:
-    a = FfnArguments(*args)
-    for weight in a.weights():
-        _check_routing(a.x, a.expert_ids, *weight)
-    check_same_device(
-        a.gate, router_weights=a.router_weights, gate_up_bias=a.gate_up_bias, down_bias=a.down_bias
-    )
-    check_shape(a.x, "x", (a.expert_ids.shape[0], a.x.shape[-1]))
-    check_shape(a.router_weights, "router_weights", tuple(a.expert_ids.shape))
-    return a.x.new_empty(a.x.shape)
-
 
 LIBRARY.define(
     "_moe_matmul_backward(Tensor grad, Tensor expert_ids, Tensor packed, Tensor scales, "

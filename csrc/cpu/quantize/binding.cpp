@@ -1,10 +1,9 @@
 // torch.ops.torchqkern.quantize
-#include <torch/csrc/stable/library.h>
-
 #include <cmath>
 #include <mutex>
 #include <tuple>
 
+#include "common/weight_calls.h"
 #include "cpu/binding.h"
 #include "cpu/quantize/quantizer.h"
 
@@ -28,23 +27,16 @@ namespace {
        bad.value, where, "; ", unlimited, "the FPx formats take any finite weight");
 }
 
-// weight: (..., out_features, in_features), with any strides.
-std::tuple<Tensor, Tensor> quantize_op(Tensor weight, const Text& format_name) {
-  const Format& format = parse_format(format_name);
-  const DType dtype = parse_dtype(weight.scalar_type(), "weight");
+std::tuple<Tensor, Tensor> run_quantize(const QuantizeCall& call) {
+  const Tensor& weight = call.weight;
+  const Format& format = call.format;
   const ShapeView shape = weight.sizes();
-  const int dims = shape.size();
-  TQ_CHECK(dims >= 2, "weight must have shape (..., out_features, in_features), got ",
-           shape_text(shape));
-  const int64_t out_features = shape[dims - 2], in_features = shape[dims - 1];
-  check_features(format, out_features, in_features);
-
   Tensor data =
-      cpu::allocate(with_tail(shape, 1, {format.row_bytes(in_features)}), ScalarType::Byte);
+      cpu::allocate(with_tail(shape, 1, {format.row_bytes(call.columns)}), ScalarType::Byte);
   Tensor scales =
-      cpu::allocate(with_tail(shape, 2, {format.is_fpx() ? out_features : 0}), ScalarType::Float);
-  const WeightView view{weight.const_data_ptr(), dtype, dims, shape.data(),
-                        weight.strides().data()};
+      cpu::allocate(with_tail(shape, 2, {format.is_fpx() ? call.rows : 0}), ScalarType::Float);
+  const WeightView view{weight.const_data_ptr(), call.dtype, static_cast<int>(shape.size()),
+                        shape.data(), weight.strides().data()};
   const Quantizer quantizer(format, cpu::active_isa().kernels.encode_blocks, view,
                             static_cast<uint8_t*>(data.mutable_data_ptr()),
                             static_cast<float*>(scales.mutable_data_ptr()));
@@ -63,6 +55,8 @@ std::tuple<Tensor, Tensor> quantize_op(Tensor weight, const Text& format_name) {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(torchqkern, CPU, m) { m.impl("quantize", TORCH_BOX(&quantize_op)); }
+STABLE_TORCH_LIBRARY_IMPL(torchqkern, CPU, m) {
+  m.impl("quantize", kBoxed<check_quantize, run_quantize>);
+}
 
 }  // namespace tq

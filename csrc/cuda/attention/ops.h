@@ -1,8 +1,8 @@
 // Attention and the operations around a KV cache, on plain device pointers. None waits.
 #pragma once
 
+#include "common/indices.h"
 #include "cuda/device.h"
-#include "cuda/indices.h"
 #include "cuda/scratch.h"
 #include "formats/kv_formats.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/dtype.h"
-#include "cuda/indices.h"
+#include "common/indices.h"
 #include "cuda/linear/plan.h"
 #include "cuda/scratch.h"
 

@@ -6,7 +6,7 @@
 // groups.
 #pragma once
 
-#include "cuda/indices.h"
+#include "common/indices.h"
 #include "cuda/ptx.cuh"
 
 namespace tq::cuda {

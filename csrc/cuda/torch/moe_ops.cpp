@@ -1,90 +1,59 @@
 // The CUDA bindings of moe_matmul and moe_ffn.
-#include "common/moe_checks.h"
+#include "common/moe_calls.h"
 #include "cuda/moe/ops.h"
 #include "cuda/torch/binding.h"
 
 namespace tq::cuda {
 namespace {
 
-WeightShape check_stack(const char* name, const Tensor& packed, const Tensor& scales,
-                        const Text& format, int64_t out_features, int64_t in_features) {
-  return checked_stack(name, packed, kMatrixDims, out_features, in_features, [&] {
-    TQ_CHECK(packed.size(0) <= kMaxExperts, "on CUDA a stack may have up to ", kMaxExperts,
-             " experts, got ", packed.size(0));
-    return check_weight(packed, scales, format, out_features, in_features);
-  });
-}
-
-ExpertChoices choices_of(Call& call, const Tensor& expert_ids) {
+ExpertChoices choices_of(Workspace& space, const Tensor& expert_ids, int64_t experts) {
+  TQ_CHECK(experts <= kMaxExperts, "on CUDA a stack may have up to ", kMaxExperts, " experts, got ",
+           experts);
   TQ_CHECK(expert_ids.numel() <= kMaxTokens / 2, "on CUDA expert_ids may have up to ",
            kMaxTokens / 2, " entries, got ", expert_ids.numel());
-  return {call.flat_indices(expert_ids), expert_ids.size(0), int(expert_ids.size(1))};
+  return {space.flat_indices(expert_ids), expert_ids.size(0), int(expert_ids.size(1))};
 }
 
-Tensor moe_matmul_op(const Tensor& x, const Tensor& expert_ids, const Tensor& packed,
-                     const Tensor& scales, const Text& format, int64_t out_features,
-                     int64_t in_features, const OptionalText& activations) {
-  const WeightShape shape =
-      check_stack("weight", packed, scales, format, out_features, in_features);
-  const DType dtype = check_moe_matmul(x, expert_ids, packed, in_features);
-  const bool int8 = wants_int8(activations, false);
-
-  Call call(packed);
-  const Tensor y = call.result(with_tail(expert_ids.sizes(), 0, {out_features}), x.scalar_type());
-  moe_matmul(call.queue(), call,
-             {.choices = choices_of(call, expert_ids),
-              .weight = call.weight(shape, packed, scales),
-              .x = call.dense(x),
-              .x_per_choice = x.dim() == 3,
+Tensor run_moe_matmul(const MoeMatmulCall& call) {
+  Workspace space(call.x);
+  const ExpertChoices choices = choices_of(space, call.expert_ids, call.weight.matrices());
+  const Tensor y = space.result(call.result_shape, call.x.scalar_type());
+  moe_matmul(space.queue(), space,
+             {.choices = choices,
+              .weight = space.weight(call.weight),
+              .x = space.dense(call.x),
+              .x_per_choice = call.x.dim() == 3,
               .y = write(y),
-              .dtype = dtype,
-              .int8 = int8});
+              .dtype = call.dtype,
+              .int8 = call.int8.value_or(false)});
   return y;
 }
 
-Tensor moe_ffn_op(const Tensor& x, const Tensor& expert_ids, const Tensor& router_weights,
-                  const Tensor& gate, const Tensor& gate_scales, const Text& gate_format,
-                  const OptionalTensor& up, const OptionalTensor& up_scales,
-                  const OptionalText& up_format, const Tensor& down, const Tensor& down_scales,
-                  const Text& down_format, const OptionalTensor& gate_up_bias,
-                  const OptionalTensor& down_bias, int64_t intermediate, const Text& activation,
-                  double alpha, double limit, const OptionalText& activations) {
-  const DType dtype = check_ffn_sizes(x, intermediate, up, up_scales, up_format);
-  const int64_t hidden = x.size(1);
-  const WeightShape gate_shape = check_stack("gate", gate, gate_scales, gate_format,
-                                             up ? intermediate : 2 * intermediate, hidden);
-  const WeightShape up_shape =
-      up ? check_stack("up", *up, *up_scales, *up_format, intermediate, hidden) : gate_shape;
-  const WeightShape down_shape =
-      check_stack("down", down, down_scales, down_format, hidden, intermediate);
-  check_moe_ffn(x, expert_ids, router_weights, gate, up, down, gate_up_bias, down_bias,
-                intermediate);
-
-  Call call(gate);
-  const Tensor y = call.result({x.size(0), hidden}, x.scalar_type());
-  MoeFfn op{.choices = choices_of(call, expert_ids),
-            .router_weights = {call.dense(router_weights)},
-            .gate = call.weight(gate_shape, gate, gate_scales),
-            .down = call.weight(down_shape, down, down_scales),
-            .gate_up_bias = call.dense(gate_up_bias),
-            .down_bias = call.dense(down_bias),
-            .gating = parse_gating(activation, alpha, limit),
-            .x = call.dense(x),
-            .y = write(y),
-            .dtype = dtype,
-            .int8 = wants_int8(activations, false)};
-  if (up) op.up = call.weight(up_shape, *up, *up_scales);
-  if (router_weights.scalar_type() != ScalarType::Double)
-    op.router_weights.dtype = parse_dtype(router_weights.scalar_type(), "router_weights");
-  moe_ffn(call.queue(), call, op);
+Tensor run_moe_ffn(const MoeFfnCall& call) {
+  Workspace space(call.x);
+  const ExpertChoices choices = choices_of(space, call.expert_ids, call.gate.matrices());
+  const Tensor y = space.result({call.x.size(0), call.x.size(1)}, call.x.scalar_type());
+  moe_ffn(space.queue(), space,
+          {.choices = choices,
+           .router_weights = {space.dense(call.router_weights), call.router_dtype},
+           .gate = space.weight(call.gate),
+           .up = call.up ? std::optional(space.weight(*call.up)) : std::nullopt,
+           .down = space.weight(call.down),
+           .gate_up_bias = space.dense(call.gate_up_bias),
+           .down_bias = space.dense(call.down_bias),
+           .gating = call.gating,
+           .x = space.dense(call.x),
+           .y = write(y),
+           .dtype = call.dtype,
+           .int8 = call.int8.value_or(false)});
   return y;
 }
 
 }  // namespace
 
 TQ_CUDA_KERNELS(m) {
-  m.impl("moe_matmul", TORCH_BOX(&moe_matmul_op));
-  m.impl("moe_ffn", TORCH_BOX(&moe_ffn_op));
+  m.impl("moe_matmul", kBoxed<check_moe_matmul<Tiles>, run_moe_matmul>);
+  m.impl("moe_ffn", kBoxed<check_moe_ffn<Tiles>, run_moe_ffn>);
 }
 
 }  // namespace tq::cuda

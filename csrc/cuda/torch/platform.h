@@ -13,8 +13,6 @@
 
 namespace tq::cuda {
 
-inline bool is_on_gpu(const Tensor& t) { return t.is_cuda(); }
-
 inline int64_t scratch_budget() { return int64_t{1} << 29; }
 
 // Contiguous, and on the device of `like`.

@@ -1,7 +1,7 @@
 """The Metal back end: the ops for tensors on "mps", as Python around the shaders of csrc/mps.
 
-An op checks its arguments (arguments.py), allocates (ops.py) and runs kernels. A kernel is a
-shader's launch, its twin in plain torch, and the samples on which the two must agree before the
+An op (ops.py) has its arguments checked as the CPU's are, allocates, and runs kernels. A kernel is
+a shader's launch, its twin in plain torch, and the samples on which the two must agree before the
 shader is used (trust.py). Nothing is compiled until then.
 """
 

@@ -1,4 +1,4 @@
-"""The ops for tensors on MPS, once arguments.py has accepted the call. None waits for the GPU."""
+"""The ops for tensors on MPS. None waits for the GPU."""
 
 import math
 from collections.abc import Callable
@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchqkern._backends.mps import arguments, layout
+from torchqkern._backends.layout import head_dim
+from torchqkern._backends.mps import layout
 from torchqkern._backends.mps.attention import Attend, Logits, eights_for
 from torchqkern._backends.mps.layout import padded_rows, with_dense_rows
 from torchqkern._backends.mps.products import Combine, Gate, product_for
 from torchqkern._backends.mps.rows import MAX_RANK, Decode, Hadamard, Write
 from torchqkern._backends.mps.shader import check_count
-from torchqkern._backends.schemas import FfnArguments, ops
+from torchqkern._backends.schemas import FfnArguments, checks
 from torchqkern._formats import KV_BLOCK_BYTES, KV_DTYPES
 
 _WORD = 4  # the widest alignment that a block needs
@@ -120,7 +121,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     """query: (B, Hq, L, D), or with `paging`, (T, Hq, D)."""
     key, value, key_format, value_format = cache
-    shape, dims = query.shape[:-1], (query.shape[-1], arguments.head_dim(value, value_format))
+    shape, dims = query.shape[:-1], (query.shape[-1], head_dim(value, value_format))
     check_count(shape.numel(), "query")
     results = query.new_empty((*shape, dims[1])), query.new_empty(shape, dtype=torch.float32)
     if shape.numel() == 0:
@@ -172,7 +173,7 @@ def kv_write_slots(pool: Tensor, rows: Tensor, slots: Tensor, format: str) -> No
 
 
 def kv_read(cache: Tensor, format: str, dtype: torch.dtype) -> Tensor:
-    out = cache.new_empty((*cache.shape[:-1], arguments.head_dim(cache, format)), dtype=dtype)
+    out = cache.new_empty((*cache.shape[:-1], head_dim(cache, format)), dtype=dtype)
     if format in KV_DTYPES:
         return out.copy_(cache)
     return _decode(_stored(cache, format), None, None, format, out)
@@ -186,20 +187,12 @@ def hadamard(x: Tensor, block: int) -> Tensor:
 
 def _checked(body: Callable[..., Any]) -> Callable[..., Any]:
     name = body.__name__
-    accepts = getattr(arguments, name)
-    schema = getattr(ops, name).default._schema.arguments
-    defaults = tuple(argument.default_value for argument in schema)
-    others = [i for i, argument in enumerate(schema) if "Tensor" in str(argument.type)][1:]
+    check = getattr(checks, name).default
+    defaults = tuple(argument.default_value for argument in check._schema.arguments)
 
     def kernel(*given: Any) -> Any:
-        given += defaults[len(given) :]  # which the dispatcher leaves out
-        device = given[0].device
-        for i in others:
-            if given[i] is not None and given[i].device != device:
-                arguments.refuse(name, given)
-        if not accepts(*given):
-            arguments.refuse(name, given)
-        return body(*given)
+        check(*given)
+        return body(*given, *defaults[len(given) :])  # which the dispatcher leaves out
 
     return kernel
 

@@ -1,9 +1,9 @@
-// A tensor of int32 or int64 on the device, of rank 1 or 2, or none.
+// A tensor of int32 or int64, of rank 1 or 2, or none.
 #pragma once
 
 #include <cstdint>
 
-namespace tq::cuda {
+namespace tq {
 
 struct Indices {
   const void* data = nullptr;
@@ -25,4 +25,4 @@ struct Indices {
   }
 };
 
-}  // namespace tq::cuda
+}  // namespace tq
