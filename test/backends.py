@@ -16,7 +16,7 @@ for each count of tokens: under the sanitizers, where SIMDe stands in for AVX-51
 
 import itertools
 from collections.abc import Callable
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -43,7 +43,7 @@ class Backend:
     # How it differs by design.
     activations: tuple = ("float", "int8")
     dtypes: tuple = DTYPES
-    bad_index: str = "error"  # or a device-side "assertion", or "nan" in the result
+    bad_index: str = "error"  # or a device-side "assertion", or a "report" in its words
     rounds_attention: bool = False  # to a 16-bit query's type, for both products
     writes_the_bytes_of_quantize: bool = True
     flushes_subnormals: bool = False
@@ -66,11 +66,9 @@ class Backend:
         return [[c[i % len(c)] for c in choices] for i in range(max(map(len, choices)))]
 
     def refusing(self, error, assertion):
-        """Expects a bad index to raise with these words. Where it gives NaN, the block runs on."""
-        if self.bad_index == "nan":
-            return nullcontext()
-        words = error if self.bad_index == "error" else f"assertion: {assertion}"
-        return pytest.raises((RuntimeError, IndexError), match=words)
+        """Expects a bad index to raise with these words."""
+        words = {"error": error, "assertion": f"assertion: {assertion}", "report": assertion}
+        return pytest.raises((RuntimeError, IndexError), match=words[self.bad_index])
 
 
 def _qemu(isa):
@@ -124,7 +122,7 @@ def _metal():
         "mps",
         formats=formats_on("mps"),
         activations=("float",),
-        bad_index="nan",
+        bad_index="report",
         flushes_subnormals=True,
     )
     # A shader is compiled for each format, dtype and head size, which is most of the time.

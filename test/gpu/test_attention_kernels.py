@@ -72,3 +72,13 @@ def test_hidden_rows_of_nan_stay_out_of_the_tensor_cores(gpu, queries, dtype, fo
     case = Attention(gpu, queries, 100, 32, dtype, (format, format), **options)
     case.hide_and_poison(torch.arange(100) % 7 == 3)
     assert case.is_right(case.run())
+
+
+@pytest.mark.parametrize("softcap", [0, 20])
+def test_a_key_that_an_fp16_query_cannot_hold_gives_nan_and_no_wrong_number(gpu, softcap):
+    case = Attention(gpu, 2, 40, 32, torch.float16, ("q8_0", "f16"), softcap=softcap)
+    keys = torch.randn(1, 2, 40, 32)
+    keys[0, 0, 7, 3], case.query[..., 3] = 1e5, -1e-5  # whose product is small
+    case.cache[0] = stored_rows(keys, "q8_0")
+    output, _ = case.run()
+    assert output[:, :2].isnan().all() and output[:, 2:].isfinite().all()

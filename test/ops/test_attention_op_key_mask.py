@@ -52,9 +52,8 @@ def test_hidden_positions_have_no_effect(backend, dtype, window):
 
 
 def test_the_reference():
-    (query, *pools), seen, expected = paged_call()
-    pools[1] = pools[1].nan_to_num()
-    assert_near(reference.paged_attention(query, *pools, seen)[0], expected)
+    arguments, seen, expected = paged_call()
+    assert_near(reference.paged_attention(*arguments, seen)[0], expected)
 
 
 def test_tracing_and_autocast():

@@ -7,7 +7,7 @@ import pytest
 import torch
 from attention_op_support import attention, is_near, ops, rows_for
 from backends import query_dtypes, with_bad_indices
-from support import assert_near, assert_same, before_guard_page, every_kv_format
+from support import assert_same, before_guard_page, every_kv_format
 from torch.utils._pytree import tree_map_only
 
 from torchqkern import reference
@@ -111,7 +111,7 @@ def test_no_sequences(backend):
 def three_sequences(dtype):
     inputs = paged_inputs([(1, 40), (2, 40), (1, 40)], ("q8_0", "q4_0"), 16, dtype=dtype)
     inputs["key_lengths"] = inputs["key_lengths"].long()
-    return inputs, expected_of(inputs)[0]
+    return inputs
 
 
 @with_bad_indices
@@ -121,13 +121,11 @@ def three_sequences(dtype):
     [("block_table", block) for block in (-1, 9, 10**6)]
     + [("key_lengths", length) for length in (0, 1, 49, 2**40)],
 )
-def test_a_bad_block_or_length_spoils_no_other_sequence(name, value, dtype, backend):
-    inputs, expected = three_sequences(dtype)
+def test_a_bad_block_or_length_is_refused(name, value, dtype, backend):
+    inputs = three_sequences(dtype)
     inputs[name][1] = value
     with backend.refusing(name, "(block_table|query_starts) must"):
-        output, _ = paged(inputs)
-        assert output[1:3].isnan().all()
-        assert_near(output[[0, 3]], expected[[0, 3]])
+        paged(inputs)
 
 
 @with_bad_indices
@@ -138,9 +136,6 @@ def test_a_bad_block_or_length_spoils_no_other_sequence(name, value, dtype, back
     ids=str,
 )
 def test_bad_query_starts_touch_nothing_outside_their_tensors(starts, dtype, backend):
-    inputs, expected = three_sequences(dtype)
+    inputs = three_sequences(dtype)
     with backend.refusing("query_starts", "(block_table|query_starts) must"):
-        output, _ = paged(inputs | {"query_starts": torch.tensor(starts)})
-        assert output.shape == expected.shape
-        if starts[0] <= 0 < starts[2]:  # else the first query has no sequence, or two
-            assert_near(output[0], expected[0])
+        paged(inputs | {"query_starts": torch.tensor(starts)})

@@ -80,8 +80,7 @@ def test_a_slot_outside_the_pool_writes_nothing(format, bad, backend):
     pool, rows = random_rows(format, 3, 2, 4, 64), torch.randn(2, 2, 64)
     expected = pool.clone()
     with backend.refusing("slots must be", "slots must be"):
-        ops.kv_write_slots(pool, rows, torch.tensor([bad, 5]), format)
-        expected[1, :, 1] = written(rows[1], format)
+        ops.kv_write_slots(pool, rows, torch.tensor([bad, -1]), format)
     assert_same(pool, expected)
 
 

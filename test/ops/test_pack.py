@@ -85,8 +85,6 @@ def test_embedding_gives_the_dequantized_rows(format, backend):
 @both_kinds
 @pytest.mark.parametrize("id", [5, -1, 2**32])
 def test_an_id_outside_the_weight(format, id, backend):
-    weight, values = random_weight(format, 5, 32)
+    weight, _ = random_weight(format, 5, 32)
     with backend.refusing(f"ids.*{id}", "ids must name rows"):
-        rows = F.embedding(torch.tensor([4, id]), weight)
-        assert_same(rows[0], values[4].float())
-        assert rows[1].isnan().all()
+        F.embedding(torch.tensor([4, id]), weight)

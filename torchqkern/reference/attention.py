@@ -75,6 +75,15 @@ def softmax(logits: Tensor) -> Tensor:
     return logits.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
 
 
+def weigh_values(logits: Tensor, hidden: Tensor, value: Tensor) -> Tensor:
+    """For `with_sinks`'s logits. A value that is not finite gives NaN just where it is seen."""
+    weights, faults = softmax(logits)[..., :-1], ~value.isfinite()
+    if not faults.any():
+        return grouped_product(weights, value)
+    seen = grouped_product((~hidden).to(value.dtype).expand_as(weights), faults.to(value.dtype))
+    return grouped_product(weights, value.masked_fill(faults, 0)).masked_fill(seen > 0, math.nan)
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -91,15 +100,14 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """(output in the query's dtype, logsumexp in FP32), computed in float64.
 
-    Pass a float64 query to keep both unrounded. Unlike the op, this lets a NaN in a hidden
-    value through.
+    Pass a float64 query to keep both unrounded.
     """
     key = kv_read(key, key_format, torch.float64)
     value = kv_read(value, value_format, torch.float64)
     logits = scores(query.double(), key, scale, softcap, logit_offsets)
     hidden = hidden_keys(logits, mask, first_position(causal, *logits.shape[-2:]), window)
     logits = with_sinks(logits, mask, hidden, sinks)
-    output = grouped_product(softmax(logits)[..., :-1], value)
+    output = weigh_values(logits, hidden, value)
     wide = torch.promote_types(query.dtype, torch.float32)
     return output.to(query.dtype), logits.logsumexp(-1).to(wide)
 

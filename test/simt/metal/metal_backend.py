@@ -26,7 +26,9 @@ def _on_gpu(tensor):
 
 def run(op, *args):
     if not ON_A_MAC:
-        return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.MPS), *args)
+        results = op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.MPS), *args)
+        metal_emulator.synchronize()
+        return results
     moved = tree_map_only(torch.Tensor, _on_gpu, args)
     results = op(*moved)
     copy_written(op, args, moved)

@@ -40,6 +40,15 @@ _ATTRIBUTES = {
 _ALIGNMENT = 16  # a Metal buffer has more, but no shader relies on it
 
 settings = SimpleNamespace(seed=0, removed_barrier=0)  # the barrier's line
+_errors = torch.zeros(32, dtype=torch.int64, device="cpu")  # as c10/metal/error.h has them
+
+
+def synchronize():
+    """Raises what shaders have reported, as torch does at a sync."""
+    number, text = int(_errors[0]), ctypes.string_at(_errors[1:].data_ptr()).decode()
+    _errors.zero_()
+    if text:
+        raise RuntimeError(f"{text}{number}")
 
 
 @cache
@@ -109,7 +118,10 @@ class _Function:
     def __init__(self, library, count):
         self.body, self.sizes = library.body, list((ctypes.c_uint * count).in_dll(library, "sizes"))
 
-    def __call__(self, *arguments, threads, group_size):
+    def __call__(self, *arguments, threads, group_size, error_buf_idx=None):
+        if error_buf_idx is not None:
+            assert error_buf_idx == len(arguments)
+            arguments += (_errors,)
         assert group_size[1:] == (1, 1) and group_size[0] % 32 == 0 and group_size[0] <= 1024
         assert threads[0] % group_size[0] == 0 and all(0 < size < 2**32 for size in threads)
         moved, kept, addresses = {}, [], []

@@ -20,7 +20,7 @@ _RULES = {
         r"(?:\[.*\])?(?: =|;|\{)"
     ),
     "a static variable must be constant": r"\bstatic (?!constant)[\w:<>, ]+(?:\[.*\])?(?: =|;)",
-    "Metal has no such header": r"#include <(?!metal_stdlib>)",
+    "Metal has no such header": r"#include <(?!metal_stdlib>|c10/metal/error\.h>)",
 }
 _POINTER = re.compile(rf"((?:\b(?:const|typename|{_SPACE}) )*){_TYPE}(?:[*&](?=[ >,)])| \(&)")
 _KERNEL = re.compile(r"^kernel void (\w+)\((.*?)\) \{", re.M | re.S)

@@ -21,11 +21,10 @@ from torchqkern._backends.schemas import ops
 from torchqkern._formats import KV_DTYPES
 from torchqkern.reference.attention import (
     first_position,
-    grouped_product,
     hidden_keys,
     kv_read,
     scores,
-    softmax,
+    weigh_values,
     with_sinks,
 )
 
@@ -61,10 +60,11 @@ def _stored(rows: Tensor, format: str) -> Tensor:
     return rows.to(KV_DTYPES[format]) if format in KV_DTYPES else ops.quantize(rows, format)[0]
 
 
-def _capacity(table: Tensor, pool: Tensor, mask: Tensor | None) -> int:
-    """The most positions that a paged sequence can have."""
-    positions = table.shape[1] * pool.shape[2] if len(pool) else 0
-    return positions if mask is None else min(positions, mask.shape[3])
+def paged_capacity(table: Tensor, pool: Tensor, mask: Tensor | None) -> int:
+    """The most positions that a sequence can have."""
+    return min(
+        table.shape[1] * pool.shape[2], MAX_POSITIONS, *([] if mask is None else mask.shape[3:])
+    )
 
 
 def _plain_dense(
@@ -78,11 +78,9 @@ def _plain_dense(
     logsumexp: Tensor,
     offsets: Tensor | None = None,
 ) -> None:
-    """The reference's steps on FP32 keys and values, but that a hidden NaN stays hidden."""
+    """The reference's steps on FP32 keys and values, a few queries at a time."""
     batch, heads, queries, _ = query.shape
     position = first_position(options.causal, queries, key.shape[2])
-    faults = ~value.isfinite()
-    value, faults = value.masked_fill(faults, 0), faults.float()
     step = max(1, _PLAIN_LOGITS // max(1, batch * heads * key.shape[2]))
     for first in range(0, queries, step):
         own = slice(first, first + step)
@@ -91,10 +89,8 @@ def _plain_dense(
         own_mask = None if mask is None else mask[:, :, own]
         own_position = None if position is None else position + first
         hidden = hidden_keys(logits, own_mask, own_position, options.window)
-        seen = grouped_product((~hidden).float().expand_as(logits), faults)
         logits = with_sinks(logits, own_mask, hidden, sinks)
-        sums = grouped_product(softmax(logits)[..., :-1], value)
-        out[:, :, own] = sums.masked_fill(seen > 0, torch.nan)
+        out[:, :, own] = weigh_values(logits, hidden, value)
         logsumexp[:, :, own] = logits.logsumexp(-1)
 
 
@@ -137,7 +133,7 @@ class Attend(Kernel):
         tiles = busy_tiles = ceil_div(queries * group, tile_rows)
         if table is not None:
             sequences, table_strides = len(table), (table.stride(0), table.stride(1))
-            keys = min(_capacity(table, key, mask), MAX_POSITIONS)
+            keys = paged_capacity(table, key, mask) if blocks else 0
             tiles, busy_tiles = queries * group // tile_rows + sequences, max(tiles, sequences)
 
         attend, simdgroups, slices = _plan(self)
@@ -194,7 +190,7 @@ class Attend(Kernel):
         out.fill_(torch.nan)
         logsumexp.fill_(torch.nan)
         blocks, _, size, _ = key.shape
-        capacity = _capacity(table, key, mask)
+        capacity = paged_capacity(table, key, mask) if blocks else 0
         bounds = starts.clamp(0, query.shape[2]).tolist()
         for n, length in enumerate(lengths.tolist()):
             if not 0 < bounds[n + 1] - bounds[n] <= length <= capacity:

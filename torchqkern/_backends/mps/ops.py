@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torchqkern._backends.layout import head_dim
 from torchqkern._backends.mps import layout
-from torchqkern._backends.mps.attention import Attend, Logits, eights_for
+from torchqkern._backends.mps.attention import Attend, Logits, eights_for, paged_capacity
+from torchqkern._backends.mps.bounds import CheckIndices, CheckPaging, PagedSizes
 from torchqkern._backends.mps.layout import padded_rows, with_dense_rows
 from torchqkern._backends.mps.products import Combine, Gate, product_for
 from torchqkern._backends.mps.rows import MAX_RANK, Decode, Hadamard, Write
@@ -32,6 +33,13 @@ def _stored(rows: Tensor, format: str) -> Tensor:
     return with_dense_rows(rows, math.gcd(KV_BLOCK_BYTES.get(format, 1), _WORD))
 
 
+def _in_range(argument: str, indices: Tensor, end: int) -> Tensor:
+    """`indices` made contiguous, with their check queued."""
+    indices = indices.contiguous()
+    CheckIndices(argument).run(indices, end)
+    return indices
+
+
 def _check_mode(activations: str | None) -> None:
     if activations == "int8":  # simdgroup matrices hold floats alone, so it would gain nothing
         raise RuntimeError("activations must be 'float' or None on MPS, got 'int8'")
@@ -43,7 +51,7 @@ def _decode(
     check_count(out.shape[:-1].numel(), "the result")
     if out.numel():
         data = data if data.dim() <= MAX_RANK else data.flatten(0, -MAX_RANK)
-        Decode(format).run(data, _dense(scales), _dense(ids), out)
+        Decode(format).run(data, _dense(scales), ids, out)
     return out
 
 
@@ -56,6 +64,7 @@ def dequantize(
 
 def embedding(ids: Tensor, packed: Tensor, scales: Tensor, *rest: Any) -> Tensor:
     format, rows, columns, dtype = rest
+    ids = _in_range("ids", ids, rows)
     out = packed.new_empty((*ids.shape, columns), dtype=dtype)
     return _decode(padded_rows(_aligned(packed))[:rows], scales, ids, format, out)
 
@@ -83,7 +92,7 @@ def moe_matmul(x: Tensor, expert_ids: Tensor, *rest: Any) -> Tensor:
     *_, rows, _, activations = rest
     _check_mode(activations)
     y = x.new_empty((*expert_ids.shape, rows))
-    _multiply(x.contiguous(), rest, None, expert_ids.contiguous(), y)
+    _multiply(x.contiguous(), rest, None, _in_range("expert_ids", expert_ids, len(rest[0])), y)
     return y
 
 
@@ -91,7 +100,8 @@ def moe_ffn(*rest: Any) -> Tensor:
     """What lies between the products is FP32, so the result is rounded once."""
     a = FfnArguments(*rest)
     _check_mode(a.activations)
-    x, ids, inner = a.x.contiguous(), a.expert_ids.contiguous(), a.intermediate_size
+    x, inner = a.x.contiguous(), a.intermediate_size
+    ids = _in_range("expert_ids", a.expert_ids, len(a.gate))
     *first, down = a.weights()
     gate_up, gated, outputs = (
         x.new_empty((ids.numel(), width), dtype=torch.float32)
@@ -129,7 +139,6 @@ def _attend(
     query, (out, logsumexp) = with_dense_rows(query), results
     offsets = _dense(offsets)
     if paging:
-        paging = paging[0], *(t.contiguous() for t in paging[1:])
         offsets = None if offsets is None else offsets.T[None]
         query, out, logsumexp = (t.transpose(0, 1)[None] for t in (query, out, logsumexp))
     rows = query.shape[2] * query.shape[1] // key.shape[1] // (len(paging[0]) if paging else 1)
@@ -153,8 +162,11 @@ def paged_attention(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     sinks, scale, softcap, window, key_mask, offsets = rest[7:]
     if key_mask is not None:
         key_mask = key_mask[:, None, None].expand(-1, query.shape[1], len(query), -1)
+    pool, paging = rest[0], (rest[4], rest[5].contiguous(), rest[6].contiguous())
+    capacity = paged_capacity(paging[0], pool, key_mask)
+    CheckPaging().run(*paging, PagedSizes(len(query), capacity, window, pool.shape[2], len(pool)))
     options = Logits(scale, softcap, "lower_right", window)
-    return _attend(query, rest[:4], key_mask, sinks, rest[4:7], options, offsets)
+    return _attend(query, rest[:4], key_mask, sinks, paging, options, offsets)
 
 
 def kv_write(cache: Tensor, rows: Tensor, format: str) -> None:
@@ -167,9 +179,11 @@ def kv_write(cache: Tensor, rows: Tensor, format: str) -> None:
 
 
 def kv_write_slots(pool: Tensor, rows: Tensor, slots: Tensor, format: str) -> None:
-    check_count(max(pool.shape[0] * pool.shape[2], rows.shape[:-1].numel()), "pool and rows")
+    capacity = pool.shape[0] * pool.shape[2]
+    check_count(max(capacity, rows.shape[:-1].numel()), "pool and rows")
+    slots = _in_range("slots", slots, capacity)
     if rows.numel() and pool.numel():
-        Write(format).run(with_dense_rows(rows), slots.contiguous(), pool)
+        Write(format).run(with_dense_rows(rows), slots, pool)
 
 
 def kv_read(cache: Tensor, format: str, dtype: torch.dtype) -> Tensor:

@@ -104,7 +104,9 @@ class Shader:
             raise RuntimeError(f"it needs simdgroups of {LANES} threads, and this GPU has {width}")
         return function
 
-    def launch(self, groups: tuple[int, int, int], first: Tensor, *rest: Argument) -> None:
+    def launch(
+        self, groups: tuple[int, int, int], first: Tensor, *rest: Argument, **options: int
+    ) -> None:
         """Queues whole threadgroups. A tensor is bound at its first element, without strides."""
         if 0 in groups:
             return
@@ -114,7 +116,7 @@ class Shader:
             for a in (first, *rest)
         ]
         threads = groups[0] * self.threads, groups[1], groups[2]
-        self._function(*bound, threads=threads, group_size=(self.threads, 1, 1))
+        self._function(*bound, threads=threads, group_size=(self.threads, 1, 1), **options)
 
 
 shader = cache(Shader)

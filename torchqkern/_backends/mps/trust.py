@@ -62,6 +62,8 @@ def _find_fault(kernel: Kernel, device: torch.device) -> str | None:
     def randn(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)
 
+    if device.type == "mps":
+        torch.mps.synchronize()  # an earlier report is no fault of this kernel
     with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
         for sample in kernel.samples(randn):
             actual, expected = _copies(sample, device), _copies(sample, "cpu")
