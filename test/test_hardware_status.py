@@ -1,0 +1,21 @@
+"""tq.info() and the README say the same of what has run on which hardware."""
+
+from pathlib import Path
+
+import torchqkern as tq
+from torchqkern._info import CHECKED_ON
+
+ROWS = [(entry, *row) for entry, parts in CHECKED_ON.items() for row in parts.items()]
+
+
+def test_info_has_every_row():
+    about = tq.info()
+    for entry, part, status in ROWS:
+        assert f"{part}: {status}" in about[entry]["checked_on"]
+
+
+def test_the_readme_has_the_same_table():
+    table = "| back end | part | what has run |\n|---|---|---|\n"
+    table += "".join(f"| `{entry}` | {part} | {status} |\n" for entry, part, status in ROWS)
+    readme = (Path(__file__).parent.parent / "README.md").read_text("utf-8")
+    assert f"{table}\n" in readme, f"README.md must hold:\n{table}"
