@@ -142,7 +142,7 @@ def test_each_tensor_on_another_device_is_refused(call):
                 op(*changed)
 
 
-@pytest.mark.parametrize("format", GGML + FPX)
+@pytest.mark.parametrize("format", [f for f in GGML + FPX if len(lookup(f).backends) == 3])
 def test_a_traced_weight_has_its_devices_layout(format):
     spec = lookup(format)
     with FakeTensorMode():

@@ -14,6 +14,9 @@ struct QuantizeCall {
 
 inline QuantizeCall check_quantize(const Tensor& weight, const Text& format_name) {
   const Format& format = parse_format(format_name);
+  TQ_CHECK(format.has_encoder(), format.name,
+           " has no encoder, so it can only be read from existing blocks, such as a GGUF file's; "
+           "torchqkern.info() lists the formats that have one");
   const DType dtype = parse_dtype(weight.scalar_type(), "weight");
   const ShapeView shape = weight.sizes();
   TQ_CHECK(shape.size() >= 2, "weight must have shape (..., out_features, in_features), got ",

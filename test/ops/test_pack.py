@@ -16,8 +16,8 @@ from support import (
 
 import torchqkern as tq
 from torchqkern import reference
+from torchqkern._backends.layout import packed_shape
 from torchqkern._formats import lookup
-from torchqkern._ops.layout import packed_shape
 
 ops = torch.ops.torchqkern
 

@@ -1,17 +1,8 @@
 // The CPU bindings of kv_write, kv_write_slots, kv_read and hadamard.
 #include "cpu/attention/binding.h"
-#include "cpu/attention/kv_rows.h"
 
 namespace tq::cpu::attention {
 namespace {
-
-// `t` is the tensor of `rows`, or a copy, with dense rows.
-StridedRows strided(const Tensor& t, const KvRows& rows) {
-  StridedRows result{const_cast<uint8_t*>(bytes_of(t)), &rows.format, rows.dim};
-  result.axes.reserve(t.dim() - 1);
-  for (int64_t i = 0; i + 1 < t.dim(); ++i) result.axes.push_back({t.size(i), byte_stride(t, i)});
-  return result;
-}
 
 // A tensor's memory may be shared until it is written, so this asks for it as mutable.
 StridedRows writable(const KvRows& cache) {
@@ -51,10 +42,6 @@ void run_kv_write_slots(const KvWriteSlotsCall& call) {
   write(call.rows, destination);
 }
 
-}  // namespace
-
-void run_kv_write(const KvWriteCall& call) { write(call.rows, writable(call.cache)); }
-
 Tensor run_kv_read(const KvReadCall& call) {
   const Tensor source = with_dense_rows(call.source.tensor);
   const Tensor out = allocate(call.result_shape(), call.type);
@@ -62,6 +49,10 @@ Tensor run_kv_read(const KvReadCall& call) {
             static_cast<uint8_t*>(out.mutable_data_ptr()), call.dtype);
   return out;
 }
+
+}  // namespace
+
+void run_kv_write(const KvWriteCall& call) { write(call.rows, writable(call.cache)); }
 
 STABLE_TORCH_LIBRARY_IMPL(torchqkern, CPU, m) {
   m.impl("kv_write", kBoxed<check_kv_write, run_kv_write>);

@@ -30,9 +30,10 @@ Tensor turned(const Tensor& x, int64_t block, ScalarType type, const Change& cha
   constexpr double kWork = 4;  // for each number
   check_rank(x, "new rows", 4, "(batch, heads, length, head size)");
   TQ_CHECK(x.is_cpu(), "new rows must be on the CPU, got ", device_text(x));
-  const int dim = check_hadamard(x, block);
+  const KvRows checked = check_hadamard(x, block).source;
+  const int dim = checked.dim;
   const Tensor source = with_dense_rows(x), y = allocate(with_tail(x.sizes(), 0, {}), type);
-  const StridedRows rows = rows_of(source, float_format(parse_dtype(x.scalar_type(), "rows")), dim);
+  const StridedRows rows = strided(source, checked);
   const DType dtype = parse_dtype(type, "dtype");
   uint8_t* out = static_cast<uint8_t*>(y.mutable_data_ptr());
   const KernelTable& kernels = active_kernels();

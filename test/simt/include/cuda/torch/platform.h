@@ -10,8 +10,6 @@
 
 namespace tq::cuda {
 
-inline bool is_on_gpu(const Tensor& t) { return t.is_cpu(); }
-
 inline int64_t scratch_budget() { return simt::settings.scratch_budget; }
 
 inline Tensor allocate(const Tensor& like, const Shape& shape, ScalarType type) {
