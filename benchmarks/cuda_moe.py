@@ -16,6 +16,7 @@ from benchmarks.cuda_timing import ROUNDS, Graph
 from benchmarks.moe import MODELS, TOKENS, Experts
 from benchmarks.report import Report
 from benchmarks.timing import check
+from torchqkern._backends.samples import sample_canonical
 from torchqkern._formats import lookup
 from torchqkern._weights.tensor import from_canonical
 
@@ -28,7 +29,7 @@ def stack(format: str, count: int, rows: int, columns: int) -> tq.QuantTensor:
     """Each expert repeats a Gaussian slab of its own."""
     spec, repeats = lookup(format), rows // _SLAB_ROWS
     slabs = torch.randn(count, _SLAB_ROWS, columns) / columns**0.5
-    data, scales = torch.ops.torchqkern.quantize(slabs, spec.name)
+    data, scales = sample_canonical(slabs, spec.name)
     parts = data.cuda().repeat(1, repeats, 1), scales.repeat(1, repeats)
     return from_canonical(*parts, spec, columns, torch.bfloat16, parts[0].device)
 

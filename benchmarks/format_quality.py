@@ -14,7 +14,8 @@ from torchqkern.cli._scores import Scores
 from torchqkern.hf import TorchqkernConfig
 from torchqkern.nn._convert import parameter_bytes
 
-FORMATS = [*_formats.GGML, "fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp6_e2m3"]
+FORMATS = [format for format in _formats.GGML if format in _formats.ENCODED]
+FORMATS += ["fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp6_e2m3"]
 
 
 def logits_of(model: Any, windows: torch.Tensor) -> list[torch.Tensor]:
@@ -47,7 +48,7 @@ def main(argv: list[str] | None = None) -> None:
         columns = {"format": "", "MB": ".0f", "KL": ".4f", "same top": ".1%"}
         report = Report(setting | {"model": args.model, "tokens": needed}, columns, args.json)
         for format in args.formats:
-            config = TorchqkernConfig(format)
+            config = TorchqkernConfig(format, head=format)
             report.add(
                 {"format": format} | row_for(load(quantization_config=config), windows, bases)
             )

@@ -106,7 +106,7 @@ def main(argv: list[str] | None = None) -> None:
         load = partial(AutoModelForCausalLM.from_pretrained, args.model, dtype=torch.bfloat16)
         models = {name: load() for name in ("bf16", *args.formats)}
         for format in args.formats:
-            tq.quantize_(models[format], format)
+            tq.quantize_(models[format], format, head=format)
         answers = {name: answer(model, tokenizer) for name, model in models.items()}
         quality, speed = closeness(models, windows), speeds(models, windows[:1], args.seconds)
 

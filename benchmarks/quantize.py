@@ -64,7 +64,8 @@ def row_for(
 
 def main(argv: list[str] | None = None) -> None:
     parser = options.parser(__doc__)
-    parser.add_argument("--formats", nargs="+", type=options.format_name, default=_formats.GGML)
+    encoded = [format for format in _formats.GGML if format in _formats.ENCODED]
+    parser.add_argument("--formats", nargs="+", type=options.format_name, default=encoded)
     parser.add_argument("--rows", type=options.positive, default=1024, help="of the timed weight")
     parser.add_argument("--model", help="also measure the error on this transformers model")
     options.add_libraries(parser)

@@ -6,6 +6,7 @@ import torch
 
 import torchqkern as tq
 from torchqkern import _formats, reference
+from torchqkern._backends.samples import sample_canonical
 
 _POOL_ROWS = 251
 
@@ -17,7 +18,7 @@ class RandomWeight:
         self.format = format
         self.is_ggml = format in _formats.GGML
         self._pool = 0.02 * torch.randn(_POOL_ROWS, shape[-1])
-        self._data, scales = torch.ops.torchqkern.quantize(self._pool, format)
+        self._data, scales = sample_canonical(self._pool, format)
         self._values = reference.dequantize(self._data, scales, format, shape[-1], torch.float32)
         self._rows = torch.randint(_POOL_ROWS, shape[:-1])
 

@@ -19,7 +19,7 @@ from torchqkern._weights.tensor import QuantTensor, check_dtype
 from torchqkern.distributed._collectives import Gather, Select, Share, Sum
 from torchqkern.distributed._module import ShardedModule
 from torchqkern.distributed._split import span
-from torchqkern.nn.experts import QuantExperts, TransformersExperts
+from torchqkern.nn.experts import ExpertsModule, QuantExperts, TransformersExperts
 from torchqkern.nn.linear import QuantLinear
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ class RowParallelLinear(_ParallelLinear):
         return (y if self.bias is None else y + _widened(self.bias, dtype)).to(dtype)
 
 
-class ParallelExperts(ShardedModule):
+class ParallelExperts(ShardedModule, ExpertsModule):
     """This rank's experts of `experts`. It is called as they are, with every token on every rank.
 
     `sizes` lists each rank's count of experts.

@@ -22,7 +22,8 @@ from torchqkern.distributed._layers import ColumnParallelLinear, ParallelExperts
 from torchqkern.distributed._module import ShardedModule
 from torchqkern.distributed._split import even_sizes
 from torchqkern.nn._convert import formats_of
-from torchqkern.nn._hf_saving import is_transformers, make_saveable
+from torchqkern.nn._hf_models import is_transformers
+from torchqkern.nn._hf_saving import make_saveable
 from torchqkern.nn._module import become
 from torchqkern.nn.experts import QuantExperts, TransformersExperts
 from torchqkern.nn.linear import QuantLinear
