@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-import torchqkern as tq
+from torchqkern._backends.samples import sample_canonical
 from torchqkern._formats import GGML
 from torchqkern.hf import load_gguf
 
@@ -110,7 +110,7 @@ def _stored(weight, format):
     """The bytes of `weight` in `format`; `weight` becomes the values that they hold."""
     kind = Type[format.upper()]
     if format in GGML:
-        data = tq.quantize(weight, format).to_ggml().numpy()
+        data = sample_canonical(weight, format)[0].numpy()
     else:
         data = gguf.quantize(weight.numpy(), kind)
     weight.copy_(torch.from_numpy(gguf.dequantize(data, kind).copy()))

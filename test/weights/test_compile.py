@@ -20,6 +20,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 import torchqkern as tq
+from torchqkern._formats import ENCODED
 
 ops = torch.ops.torchqkern
 
@@ -59,7 +60,8 @@ def samples(format, device, k=256):
     backward = [x.detach() for x in backward] + [randn(2, 4, 3)]
     pools = keys, values.detach(), "q4_1", "f32"
     tables = integers([[1, 0]], [0, 3], [7])
-    cpu_alone = {"quantize": (randn(2, 19, k), format)} if device.type == "cpu" else {}
+    quantizes = device.type == "cpu" and format in ENCODED
+    cpu_alone = {"quantize": (randn(2, 19, k), format)} if quantizes else {}
     return cpu_alone | {
         "pack": (data, format, k),
         "unpack": (packed, *sizes),

@@ -10,6 +10,7 @@ from support import (
     every_format,
     needs_cuda,
     random_weight,
+    sample_weight,
 )
 
 import torchqkern as tq
@@ -18,12 +19,12 @@ from torchqkern._formats import lookup
 
 @every_format
 def test_it_reports_the_float_weight_and_the_bytes_held(format, device):
-    weight = tq.quantize(torch.randn(2, 32, 512, dtype=torch.bfloat16, device=device), format)
+    weight = sample_weight(torch.randn(2, 32, 512, dtype=torch.bfloat16, device=device), format)
     spec = lookup(format)
     assert isinstance(weight, torch.Tensor)
     assert (weight.format, weight.shape) == (format, (2, 32, 512))
     assert (weight.dtype, weight.device, weight.requires_grad) == (torch.bfloat16, device, False)
-    padding = 4 if (format, device.type) == ("iq4_xs", "cuda") else 0
+    padding = spec.cuda_tile_padding / 2 if device.type == "cuda" else 0  # 64 rows, 32 tiles
     row_bytes = 512 * spec.block_bits / spec.block / 8 + 4 * spec.is_fpx + padding
     assert weight.nbytes == 64 * row_bytes
     assert type(weight.dequantize()) is torch.Tensor
