@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <stdexcept>
-#include <string>
 #include <vector>
 
 #include "cpu/quantize/fpx.h"
@@ -55,11 +53,6 @@ Quantizer::Quantizer(const Format& format, BlockEncoder encoder, WeightView weig
       data_(data),
       scales_(scales),
       columns_(weight.sizes[weight.dims - 1]) {
-  if (!format.has_encoder()) {
-    throw std::runtime_error(std::string(format.name) +
-                             " has no encoder, so it can only be read from existing blocks, such "
-                             "as a GGUF file's; torchqkern.info() lists the formats that have one");
-  }
   for (int d = 0; d + 1 < weight.dims; ++d) rows_ *= weight.sizes[d];
 }
 

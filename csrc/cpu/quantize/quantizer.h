@@ -28,6 +28,7 @@ struct WeightView {
 
 class Quantizer {
  public:
+  // The format must have an encoder.
   // data: (rows, format.row_bytes(in_features)); scales: (rows,), written for FPx only.
   Quantizer(const Format& format, BlockEncoder encoder, WeightView weight, uint8_t* data,
             float* scales);
