@@ -101,7 +101,7 @@ def main(argv: list[str] | None = None) -> None:
         optimize_(model)
         runners = {"ours": torch_runner(model, "bf16"), "DynamicCache": torch_runner(model, None)}
         if args.stock:
-            runners["no optimize_"] = torch_runner(load_gguf(args.file), None)
+            runners["no optimize_"] = torch_runner(load_gguf(args.file, optimize=False), None)
         for name, flash in {PEER: False, f"{PEER} -fa": True}.items():
             runners[name] = llama_runner(args.file, context, flash)
         ids = load_gguf_tokenizer(args.file)(DEFAULT_TEXT).input_ids

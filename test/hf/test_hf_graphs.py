@@ -4,46 +4,14 @@ import pytest
 import torch
 import transformers
 from backends import only
+from recording import RecordedGraph
 from support import assert_near, every_kv_format
 from tiny_models import ARCHITECTURES, tiny_model
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import torchqkern as tq
 from torchqkern._kv import step
 from torchqkern.hf import QuantCache, optimize_
-from torchqkern.hf._replay import Replay, cuda_graph
-
-aten = torch.ops.aten
-
-
-def waits_for_the_device(func, args):
-    if func is aten.index.Tensor:
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
-    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    return func is aten.lift_fresh.default or not tags.isdisjoint(func.tags)
-
-
-class RecordedGraph(TorchDispatchMode):
-    """A CUDA graph for the CPU: it replays the ops on the same memory, and none of the Python."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if set(types) - {torch.Tensor}:  # a subclass first becomes plain tensors
-            return NotImplemented
-        assert not waits_for_the_device(func, args), func
-        result = func(*args, **kwargs or {})
-        self.calls.append((func, args, kwargs or {}, result))
-        return result
-
-    def replay(self):
-        for func, args, kwargs, result in self.calls:
-            for old, new in zip(*map(tree_leaves, (result, func(*args, **kwargs))), strict=True):
-                if old is not None and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
+from torchqkern.hf._replay import DecoderForward, arm
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -52,7 +20,7 @@ def test_one_graph_serves_every_step_of_a_static_cache(architecture, device):
     slides = architecture in ("gemma2", "gpt_oss")
     model = tiny_model(architecture, **{"sliding_window": 6} if slides else {})
     model.set_attn_implementation("torchqkern")
-    tq.quantize_(model, "fp6")
+    tq.quantize_(model, "fp6", head="fp6")
     tokens = torch.arange(12, device=device)[None]
     expected = model.to(device)(tokens).logits
 
@@ -75,23 +43,13 @@ def test_one_graph_serves_every_step_of_a_static_cache(architecture, device):
         assert_near(logits[:, 0], expected[:, position], slack=10)
 
 
-def recorder(device, recordings):
-    def record(run):
-        recordings.append(run)
-        if device.type == "cuda":
-            return cuda_graph(run)
-        with RecordedGraph() as graph:
-            result = run()
-        return lambda: (graph.replay(), result)[1]
-
-    return record
-
-
-def sliding_model(architecture, device):
+def sliding_model(architecture, device, is_fused=False):
     options = {"sliding_window": 6} if architecture in ("gemma2", "gpt_oss", "mixtral") else {}
     model = tiny_model(architecture, **options)
     model.set_attn_implementation("torchqkern")
-    tq.quantize_(model, "fp6")
+    tq.quantize_(model, "fp6", head="fp6")
+    if is_fused:
+        optimize_(model)
     return model.to(device)
 
 
@@ -99,19 +57,21 @@ class Twins:
     """Two caches with one prompt: one takes recorded steps, and the other ordinary ones."""
 
     def __init__(self, model, formats=("f32", "f32"), padding=0, prompt=4):
-        self.model, self.recordings = model, []
+        self.model = model
+        DecoderForward.install(model.model)
         self.caches = [QuantCache(model.config, *formats) for _ in range(2)]
         self.mask = torch.ones(2, 0, dtype=torch.int64, device=model.device)
+        self.is_padded = padding > 0
+        assert arm(self.caches[0], model.device)
         self.feed(prompt, padding)
-        record = recorder(model.device, self.recordings)
-        self.replay = Replay(model, self.caches[0], self.mask if padding else None, record)
 
     def inputs(self, count, padding=0):
         self.mask = torch.nn.functional.pad(self.mask, (0, count), value=1)
         self.mask[0, :padding] = 0
         positions = (self.mask.cumsum(1) - 1).clamp_min(0)[:, -count:]
         tokens = torch.randint(256, (2, count), device=self.model.device)
-        return {"input_ids": tokens, "attention_mask": self.mask, "position_ids": positions}
+        mask = {"attention_mask": self.mask, "position_ids": positions} if self.is_padded else {}
+        return {"input_ids": tokens} | mask
 
     def feed(self, count, padding=0):
         inputs = self.inputs(count, padding)
@@ -122,7 +82,7 @@ class Twins:
         for _ in range(steps):
             inputs = self.inputs(1)
             expected = self.model(**inputs, cache=self.caches[1]).logits
-            assert_near(self.replay(inputs["input_ids"]), expected, slack=slack)
+            assert_near(self.model(**inputs, cache=self.caches[0]).logits, expected, slack=slack)
         assert self.caches[0].get_seq_length() == self.mask.shape[1]
 
     def crop(self, count):
@@ -132,48 +92,46 @@ class Twins:
 
 
 @every_kv_format
+@pytest.mark.parametrize("is_fused", [False, True])
 @torch.no_grad()
-def test_one_recording_serves_every_step_in_each_format(format, device):
-    twins = Twins(sliding_model("gemma2", device), (format, format), padding=2)
+def test_one_recording_serves_every_step_in_each_format(format, is_fused, device, recordings):
+    twins = Twins(sliding_model("gemma2", device, is_fused), (format, format), padding=2)
     # The window's block holds 10 rows. A last bit can move a code of the cache.
     twins.decode(24, slack=10 if format == "f32" else 2000)
-    assert len(twins.recordings) == 1 and twins.caches[0].layers[0].rows.pool.block_size == 10
+    assert len(recordings) == 1 and twins.caches[0].layers[0].rows.pool.block_size == 10
 
 
 @only(lambda backend: backend.kind == "cuda")
 @torch.no_grad()
-def test_a_recording_of_the_cuda_kernels_goes_round_its_window(backend):
-    twins = Twins(sliding_model("gemma2", torch.device("cpu")), ("q8_0", "q4_0"), 2, prompt=9)
+def test_a_recording_of_the_cuda_kernels_goes_round_its_window(backend, recordings):
+    twins = Twins(sliding_model("gemma2", "cpu", True), ("q8_0", "q4_0"), 2, prompt=9)
     twins.decode(6, slack=2000)
-    assert len(twins.recordings) == 1 and twins.caches[0].layers[0].rows.end > 10
+    assert len(recordings) == 1 and twins.caches[0].layers[0].rows.end > 10
 
 
 @pytest.mark.parametrize("padding", [0, 9])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @torch.no_grad()
-def test_growth_records_again_by_itself(architecture, padding, device, monkeypatch):
+def test_growth_records_again_by_itself(architecture, padding, device, monkeypatch, recordings):
     monkeypatch.setattr(step, "MIN_CAPACITY", 1)
     monkeypatch.setattr(step, "_RING_STEPS", 12)
     twins = Twins(sliding_model(architecture, device), padding=padding, prompt=11)
     twins.decode(11)
-    assert len(twins.recordings) == 1
+    assert len(recordings) == 1
     twins.decode(4)
-    assert len(twins.recordings) == 2
+    assert len(recordings) == 2
 
 
 @pytest.mark.parametrize("is_fused", [False, True])
 @torch.no_grad()
-def test_recorded_steps_mix_with_all_else_that_a_cache_does(is_fused):
-    model = sliding_model("gemma2", torch.device("cpu"))
-    if is_fused:
-        optimize_(model)
-    twins = Twins(model, prompt=30)
+def test_recorded_steps_mix_with_all_else_that_a_cache_does(is_fused, recordings):
+    twins = Twins(sliding_model("gemma2", "cpu", is_fused), prompt=30)
     twins.decode(13)
     for ours, theirs in zip(*(cache.layers for cache in twins.caches), strict=True):
         assert_near(ours.keys, theirs.keys)
     twins.crop(1)
     twins.decode(2)
-    assert len(twins.recordings) == 1
+    assert len(recordings) == 1
     twins.feed(3)
     twins.decode(2)
     for cache in twins.caches:
@@ -190,14 +148,14 @@ def test_recorded_steps_mix_with_all_else_that_a_cache_does(is_fused):
 
 
 @torch.no_grad()
-def test_a_mask_that_no_step_can_hold_is_refused():
+def test_a_mask_that_no_step_can_hold_takes_ordinary_steps(recordings):
     sizes = {"attention_chunk_size": 4, "intermediate_size_mlp": 64, "num_local_experts": 2}
     model = tiny_model("llama4_text", **sizes)
     model.set_attn_implementation("torchqkern")
     twins = Twins(model)
-    with pytest.raises(NotImplementedError, match="this model has another"):
-        twins.replay(torch.ones(2, 1, dtype=torch.int64))
-    twins.feed(2)
+    with pytest.warns(match="without a CUDA graph, and so more slowly"):
+        twins.decode(3)
+    assert not recordings
 
 
 def _kv_cache_calls():

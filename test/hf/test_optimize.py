@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -9,14 +10,15 @@ from gguf_files import MODELS, small_model
 from peft import LoraConfig, get_peft_model
 from support import assert_same, every_dtype, threads
 from torch import nn
-from torch._subclasses import FakeTensorMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import torchqkern as tq
 from torchqkern.cli._check import relative_error
 from torchqkern.hf import QuantCache, optimize_
 from torchqkern.hf._mask import Pattern
-from torchqkern.hf.decoder import fused as fused_layer
+from torchqkern.hf.decoder import forward
+from torchqkern.hf.decoder.composed import ComposedLayer
+from torchqkern.hf.decoder.native import NativeLayer
 
 IDS = torch.arange(3, 43).view(2, 20)
 
@@ -27,11 +29,21 @@ def _no_grad():
         yield
 
 
+@pytest.fixture(autouse=True, params=[NativeLayer, ComposedLayer], ids=["native", "composed"])
+def kind(request, monkeypatch):
+    """The CPU's layer, and that of the other devices with the ops' composite forms."""
+    monkeypatch.setattr(forward, "kind_for", lambda device: request.param)
+    return request.param
+
+
+native_only = pytest.mark.parametrize("kind", [NativeLayer], ids=["native"], indirect=True)
+
+
 @pytest.fixture
-def fused_calls(monkeypatch):
+def fused_calls(kind, monkeypatch):
     """Gains an item each time a layer takes the fused pass."""
-    calls, run = [], fused_layer.FusedLayer.run
-    monkeypatch.setattr(fused_layer.FusedLayer, "run", lambda *a: calls.append(1) or run(*a))
+    calls, run = [], kind.run
+    monkeypatch.setattr(kind, "run", lambda *a: calls.append(1) or run(*a))
     return calls
 
 
@@ -39,7 +51,7 @@ def pair(model_type="llama", format="fp6", **options):
     """A stock model and its optimized copy. With FPx's float activations they agree closely."""
     stock = small_model(model_type, **options)
     if format:
-        tq.quantize_(stock, format)
+        tq.quantize_(stock, format, head=format)
     fast = copy.deepcopy(stock)
     optimize_(fast)
     return stock, fast
@@ -116,12 +128,38 @@ def test_a_quantized_cache_slides_and_crops_as_under_the_stock_layers(formats, h
 
 
 @pytest.mark.parametrize("model_type", MODELS)
-def test_quantized_halves_are_one_call_each(model_type):
-    _, fast = pair(model_type, "q4_0")
+def test_quantized_layers_are_fused_whole(model_type, kind):
+    report = optimize_(pair(model_type, "q4_0")[0])
+    note = "the projections after attention are called as modules, since there is a shared expert"
+    is_whole = model_type != "qwen2_moe" or kind is ComposedLayer
+    assert (report.layers[0].fused, report.layers[0].note) == (True, "" if is_whole else note)
+
+
+@native_only
+def test_the_report_says_what_is_not_fused_and_why():
+    stock, _ = pair(num_hidden_layers=5)
+    layers = stock.model.layers
+    layers[1].input_layernorm = nn.Identity()
+    layers[2].forward = layers[2].forward
+    for layer in layers[3:]:
+        layer.self_attn.q_proj = nn.Linear(64, 64)
+    expected = stock(IDS).logits
+    assert str(optimize_(stock)).splitlines() == [
+        "3 of 5 layers fused",
+        "  model.layers.1: not fused, since its input_layernorm is a Identity",
+        "  model.layers.2: not fused, since another library has wrapped its forward",
+        "  model.layers.3 and 1 more: the projections before attention are called as modules, "
+        "since a projection is a torch.nn.modules.linear.Linear",
+    ]
+    assert relative_error(stock(IDS).logits, expected) < 1e-4
+
+
+def test_a_model_that_moves_holds_no_old_weight():
+    _, fast = pair()
     fast(IDS)
-    fused = fast.model.layers[0].forward.fused
-    assert fused.before is not None
-    assert (fused.after is None) == (model_type == "qwen2_moe")  # for its shared expert
+    packed = weakref.ref(fast.model.layers[0].mlp.up_proj.weight._packed)
+    fast.to("meta")
+    assert packed() is None
 
 
 def test_changes_after_the_first_call_are_followed():
@@ -146,11 +184,12 @@ def test_quantizing_after_the_first_call_makes_the_halves_one_call_each(model_ty
     tq.quantize_(fast, "q4_0")
     fast(IDS)
     fused = fast.model.layers[0].forward.fused
-    assert fused.before is not None and fused.after is not None
+    assert fused.obstacle is None and not fused.notes
 
 
 @every_dtype
 @pytest.mark.parametrize("softcap", [0.0, 5.0])
+@native_only
 def test_the_fused_step_of_a_cache_is_the_caches_own(dtype, softcap, isa):
     _, fast = pair(head_dim=64)
     fast(IDS)
@@ -161,12 +200,13 @@ def test_the_fused_step_of_a_cache_is_the_caches_own(dtype, softcap, isa):
     key[..., 9] *= 30
     ours, plain = QuantCache(fast.config, "q5_0", "q4_0"), tq.KVCache(2, 2, 64, "q5_0", "q4_0")
     for part in zip(*(x.split([8, 1, 3], 2) for x in (query, key, value)), strict=True):
-        y = fused._attend([x.contiguous() for x in part], Pattern(None, "lower_right"), ours, {})
+        y = fused.attend([x.contiguous() for x in part], Pattern(None, "lower_right"), ours, {})
         plain.append(*part[1:])
         torch.testing.assert_close(y, plain.attend(part[0], scale=0.1, softcap=softcap))
     assert_same(ours.layers[0].keys.dequantize(), plain.keys.dequantize())
 
 
+@native_only
 def test_a_cache_of_another_batch_size_is_refused_and_kept():
     stock, fast = pair()
     cache = QuantCache(fast.config, "f32", "f32")
@@ -183,6 +223,7 @@ def test_empty_input(shape):
     assert logits.shape == (*shape, fast.config.vocab_size)
 
 
+@native_only
 def test_the_private_ops_refuse_parts_that_do_not_fit():
     _, fast = pair("mixtral", "q4_0")
     fast(IDS)
@@ -200,6 +241,7 @@ def test_the_private_ops_refuse_parts_that_do_not_fit():
             after(x, attended, *arguments)
 
 
+@native_only
 def test_any_thread_count_gives_the_same_bits():
     _, fast = pair("qwen3_moe", "q4_0", hidden_size=256)
     ids = torch.randint(200, (1, 300))
@@ -316,8 +358,6 @@ def test_a_replaced_module_is_used():
     for model in (stock, fast):
         model.model.layers[0].input_layernorm = nn.Identity()
     assert_agree(fast, stock)
-    with pytest.raises(ValueError, match="its input_layernorm is a Identity"):
-        optimize_(fast)
 
 
 def test_recordings_are_made_and_leave_the_model_fast(fused_calls):
@@ -362,17 +402,6 @@ def test_it_compiles_whole():
     assert_agree(torch.compile(fast, fullgraph=True, backend="aot_eager"), stock)
 
 
-def test_on_a_gpu_the_layers_warn_and_give_way(monkeypatch):
-    model = small_model()
-    optimize_(model)
-    layer = model.model.layers[0]
-    with FakeTensorMode():
-        x = torch.empty(1, 2, 8, device="cuda")
-    monkeypatch.setattr(type(layer), "forward", lambda *args: "the class's own")
-    with pytest.warns(match="run on the CPU alone; on cuda"):
-        assert layer.forward(x) == "the class's own"
-
-
 def test_other_models_are_refused_unchanged():
     config = AutoConfig.for_model("gpt2", n_layer=1, n_embd=32, n_head=2, vocab_size=50257)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
@@ -381,5 +410,3 @@ def test_other_models_are_refused_unchanged():
     assert model.config._attn_implementation == "eager"
     with pytest.raises(TypeError, match="must be a transformers model"):
         optimize_(nn.Linear(1, 1))
-    with pytest.raises(ValueError, match="must be on the CPU"):
-        optimize_(small_model().to("meta"))

@@ -1,7 +1,6 @@
 """Sequences that grow together, each in one long block of a pool."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,16 +15,8 @@ from torchqkern._kv.tensor import view
 from torchqkern._ops import attention as kernels
 
 
-class Span(NamedTuple):
-    """The block table of such sequences. Layers that have had the same steps have equal ones."""
-
-    length: int = 0  # the positions so far
-    end: int = 0  # the rows written; only a ring of recorded steps takes this past the block's end
-    held: int = 0  # the rows before `end` that are the newest positions
-
-
 class Contiguous:
-    """One layer's pool, with block i for sequence i, and the span that is filled.
+    """One layer's pool, with block i for sequence i, and how much of it is filled.
 
     A step that runs from Python has its positions as slices of the block, which cost nothing to
     plan and give attention its masks and gradients. A recorded one has them from step.py.
@@ -45,11 +36,9 @@ class Contiguous:
         self.window, self.reserved = window, reserved
         self.dtype = torch.float32  # that of the last append; the QuantTensors take it
         # All three move with an append, so torch.compile makes them dynamic in one recompilation.
-        self.length = self.end = self.held = 0
-
-    @property
-    def span(self) -> Span:
-        return Span(self.length, self.end, self.held)
+        self.length = 0  # the positions so far
+        self.end = 0  # the rows written; only recorded steps wrap around, and pass the block's end
+        self.held = 0  # the rows before `end` that are the newest positions
 
     def seen_before(self, position: int) -> int:
         """How many earlier positions a query at this one sees."""
@@ -162,3 +151,11 @@ class Contiguous:
                 raise IndexError(f"indices must be from 0 to {batch - 1}, got {i}")
         if order != list(range(batch)):
             self.move(self.held, self.pool.block_size, order)
+
+    def shuffle(self, indices: Tensor) -> None:
+        """`reorder` in place, where a graph finds the rows, and with no wait for the device."""
+        pool = self.pool
+        written, indices = min(self.end, pool.block_size), indices.to(pool.device)
+        stored = [rows.narrow(2, 0, written) for rows in (pool.key_rows, pool.value_rows)]
+        for x in stored if self.keys.balance is None else [*stored, self.keys.balance]:
+            x.copy_(x.index_select(0, indices))

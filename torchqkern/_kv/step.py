@@ -24,9 +24,11 @@ MIN_CAPACITY = 256
 _RING_STEPS = 1 << 16  # that one table and mask reach
 
 
-def _make_room(layer: Contiguous, undo_to: int) -> None:
+def _make_room(layer: Contiguous, undo_to: int, until: int) -> None:
     kept, capacity = layer.kept_for(undo_to), layer.pool.block_size
     wanted = max(2 * kept, MIN_CAPACITY)
+    if until > layer.length:
+        wanted = min(wanted, kept + until - layer.length)
     if layer.window is not None:
         wanted = min(wanted, max(kept, layer.window) * 3 // 2 + 1)
     wanted = max(wanted, layer.reserved)
@@ -34,16 +36,21 @@ def _make_room(layer: Contiguous, undo_to: int) -> None:
         layer.move(kept, wanted)
 
 
-class DecodeStep:
-    """For layers with equal spans, windows and devices. It serves for as long as it `fits`.
+def balance_of(layer: Contiguous) -> Tensor | None:
+    """For each token of a step."""
+    return None if layer.keys.balance is None else layer.keys.balance[:, :, 0]
 
-    `visible` is (batch, length), and False for padding. `undo_to` is the shortest length that a
-    crop must still be able to go back to.
+
+class DecodeStep:
+    """For layers that have had the same steps, with one window and device, while it `fits`.
+
+    `undo_to` is the shortest length that a crop must still be able to go back to, and `until` the
+    length at which the sequences will end, or 0.
     """
 
-    def __init__(self, layers: list[Contiguous], visible: Tensor | None, undo_to: int) -> None:
+    def __init__(self, layers: list[Contiguous], is_padded: bool, undo_to: int, until: int) -> None:
         for layer in layers:
-            _make_room(layer, undo_to)
+            _make_room(layer, undo_to, until)
         self.layers, first = layers, layers[0]
         batch, capacity, device = first.pool.blocks, first.pool.block_size, first.pool.device
         self._memory = [(layer.pool, layer.keys) for layer in layers]
@@ -54,10 +61,9 @@ class DecodeStep:
         self._first_slots = sequences[:-1] * capacity
         self.slots = torch.empty_like(self._first_slots)
         self._key_length = torch.empty(1, dtype=torch.int64, device=device)
-        mask = None
-        if visible is not None:
-            mask = torch.ones(batch, self._reach, dtype=torch.bool, device=device)
-            mask[:, : first.end] = visible[:, self._dropped : first.length]
+        mask = (
+            torch.empty(batch, self._reach, dtype=torch.bool, device=device) if is_padded else None
+        )
         table = sequences[:-1, None].expand(batch, -(-self._reach // capacity))
         self.places = Places(table, sequences, self._key_length.expand(batch), mask)
 
@@ -74,8 +80,11 @@ class DecodeStep:
             )
         )
 
-    def plan(self) -> None:
-        first = self.layers[0]
+    def plan(self, visible: Tensor | None) -> None:
+        """`visible` is (batch, positions) with the new one, and false for padding."""
+        first, mask = self.layers[0], self.places.key_mask
+        if mask is not None and visible is not None:
+            mask[:, : first.end + 1] = visible[:, self._dropped : first.length + 1]
         torch.add(self._first_slots, first.end % first.pool.block_size, out=self.slots)
         self._key_length.fill_(first.end + 1)
 
@@ -89,7 +98,7 @@ class DecodeStep:
         window: int,
     ) -> Tensor:
         """Writes key and value, and attends. All are (batch, heads, 1, size), as the result is."""
-        balance = None if layer.keys.balance is None else layer.keys.balance[:, :, 0]
+        balance = balance_of(layer)
         layer.pool.write(self.slots, key[:, :, 0], value[:, :, 0], balance)
         return layer.pool.attend(self.places, query[:, :, 0], balance, logits, window)[:, :, None]
 
@@ -101,11 +110,12 @@ class DecodeStep:
 
 
 def decode_steps(
-    layers: Iterable[Contiguous], visible: Tensor | None, undo_to: int
+    layers: Iterable[Contiguous], is_padded: bool, undo_to: int, until: int
 ) -> list[DecodeStep]:
     """One for each kind of layer: as a rule, for those that slide and for those that do not."""
     kinds: dict[object, list[Contiguous]] = {}
     for layer in layers:
-        kind = layer.span, layer.window, layer.reserved, layer.pool.block_size, layer.pool.device
+        room = layer.window, layer.reserved, layer.pool.block_size, layer.pool.device
+        kind = layer.length, layer.end, layer.held, *room
         kinds.setdefault(kind, []).append(layer)
-    return [DecodeStep(alike, visible, undo_to) for alike in kinds.values()]
+    return [DecodeStep(alike, is_padded, undo_to, until) for alike in kinds.values()]

@@ -81,12 +81,14 @@ class Engine:
         Its first `whole` tokens get the results of one pass over them all, however they are fed.
         """
         from torchqkern.hf import QuantCache
+        from torchqkern.hf._replay import arm
 
         self._reserve, self._whole, self._fed = reserve, whole, 0
         self._history: list[Tensor] = []  # for as long as RoPE may yet switch
         self.cache: Any = None
         if self.has_our_cache:
             self.cache = QuantCache(self.model.config, self.type_k, self.type_v)
+        arm(self.cache, self.model.device)
         for layer in self._layers():
             layer.reserved = self._capacity(layer, reserve)
 
@@ -116,7 +118,8 @@ class Engine:
             for batch in self.batches(history):
                 self.forward(batch)
         with _long_rope.as_part_of(self.model, self.cache, end, self._fed + len(ids)):
-            output = self.model(ids[None], cache=self.cache, use_cache=True, logits_to_keep=keep)
+            tokens = ids[None].to(self.model.device, non_blocking=True)
+            output = self.model(tokens, cache=self.cache, use_cache=True, logits_to_keep=keep)
         self.cache, self._fed = output.cache, self._fed + len(ids)
         return output.logits[0, -keep:]
 

@@ -18,18 +18,23 @@ NAME = "torchqkern"
 _UNSUPPORTED = {"block_indices": "block-sparse attention", "sinks": "a sink for each token"}
 
 
+def planned_window(pattern: Pattern) -> int:
+    """A recorded step's mask can say no more than this."""
+    if pattern.visible is not None or pattern.causal != "lower_right":
+        raise NotImplementedError(
+            "a recorded step takes causal masks and sliding windows, and this model has another"
+        )
+    return pattern.window or 0
+
+
 def attend_planned(
     query: Tensor, keys: Planned, value: Tensor, pattern: Pattern, *logits: Any
 ) -> Tensor:
     """`logits` are the scale, the softcap and the sinks."""
     step, rows, key = keys
-    if pattern.visible is not None or pattern.causal != "lower_right":
-        raise NotImplementedError(
-            "a recorded step takes causal masks and sliding windows, and this model has another"
-        )
     rows.check(key, value)
     options = logit_options(query.shape[-1], *logits)
-    return step.run(rows, query, key, value, options, pattern.window or 0)
+    return step.run(rows, query, key, value, options, planned_window(pattern))
 
 
 def attention_forward(

@@ -181,7 +181,8 @@ class QuantCache(Cache):
                 )
         super().__init__(layers=layers)
         self.quant_layers = [layer for layer in layers if isinstance(layer, QuantLayer)]
-        self.position: Tensor | None = None  # the length, on the device, while a step is recorded
+        self.position: Tensor | None = None  # on the device, while a step is recorded
+        self.replay: Any = None  # while decode steps go through a graph; see _replay.py
         self.rope = _long_rope.Guard.of(config)
 
     @property
@@ -210,6 +211,13 @@ class QuantCache(Cache):
             if self.rope is not None:
                 self.rope.check(super().get_seq_length(layer_idx), query_length)
         return super().get_mask_sizes(query_length, layer_idx)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:  # type: ignore[override]
+        rows = [layer.rows for layer in self.quant_layers]
+        if self.replay is None or any(r is None or r.pool.blocks != len(beam_idx) for r in rows):
+            return super().reorder_cache(beam_idx)  # type: ignore[arg-type]
+        for each in rows:
+            each.shuffle(beam_idx)  # type: ignore[union-attr]
 
     def _check_whole(self) -> None:
         if not self.quant_layers:

@@ -5,8 +5,6 @@ ones past it. What was cached before that switch is of no use after it. transfor
 in Phi-3's `generate` alone, and then drops the cache that it was given for one of its own.
 """
 
-import inspect
-import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,13 +13,17 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin
 
-_PREPARE = "prepare_inputs_for_generation"
+from torchqkern.nn._override import Override
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:
     """Its RoPE's parameters, or those for each kind of layer."""
     parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
     return [kind for kind in parameters.values() if isinstance(kind, dict)] or [parameters]
+
+
+def rope_types(config: Any) -> set[str | None]:
+    return {rope.get("rope_type") for rope in _ropes(config)}
 
 
 def switch_of(config: Any) -> int | None:
@@ -64,29 +66,16 @@ def _clear_for(cache: Any, length: int) -> None:
         guard.cleared_for = length
 
 
-class _Prepare:
-    """One model's prepare_inputs_for_generation. At the switch it fills the same cache again."""
+class _Prepare(Override):
+    """At the switch it has `generate` fill the same cache again."""
 
-    def __init__(self, model: Any) -> None:
-        self._model: Any = weakref.ref(model)  # which holds this: a cycle would outlive `del model`
+    name = "prepare_inputs_for_generation"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"model": self._model()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._model = weakref.ref(state["model"])
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """`generate` reads from it which arguments the model takes."""
-        model = self._model()
-        return inspect.signature(getattr(type(model), _PREPARE).__get__(model))
-
-    def __call__(self, input_ids: Tensor, cache: Any = None, **options: Any) -> dict[str, Any]:
-        model = self._model()
-        prepare, switch = getattr(type(model), _PREPARE), switch_of(model.config)
+    def __call__(self, input_ids: Tensor, cache: Any = None, **options: Any) -> Any:
+        model = self.owner()
+        switch = switch_of(model.config)
         if cache is None:
-            return prepare(model, input_ids, **options)  # type: ignore[no-any-return]
+            return self.original(input_ids, **options)
         past = int(cache.get_seq_length())
         count = options.get("next_sequence_length") or input_ids.shape[1]
         if switch is not None and past and _crosses(switch, past, count, options):
@@ -100,8 +89,8 @@ class _Prepare:
             options["next_sequence_length"] = None
         _clear_for(cache, past + count)
         if cache.is_compileable:  # for which it makes the masks
-            return prepare(model, input_ids, cache=cache, **options)  # type: ignore[no-any-return]
-        return prepare(model, input_ids, **options) | {"cache": cache}  # type: ignore[no-any-return]
+            return self.original(input_ids, cache=cache, **options)
+        return self.original(input_ids, **options) | {"cache": cache}
 
 
 def _crosses(switch: int, past: int, count: int, options: dict[str, Any]) -> bool:
@@ -113,9 +102,8 @@ def _crosses(switch: int, past: int, count: int, options: dict[str, Any]) -> boo
 
 def follow(model: Any) -> None:
     """Makes a model's `generate` right across the switch, with whatever cache. Ignores all else."""
-    is_new = isinstance(model, GenerationMixin) and _PREPARE not in vars(model)
-    if is_new and _is_concerned(model.config):
-        setattr(model, _PREPARE, _Prepare(model))
+    if isinstance(model, GenerationMixin) and _is_concerned(model.config):  # type: ignore[attr-defined]
+        _Prepare.install(model)
 
 
 @contextmanager
@@ -135,8 +123,7 @@ def as_part_of(model: nn.Module, cache: Any, whole: int, length: int) -> Iterato
 
     _clear_for(cache, length)
     with ExitStack() as hooks:
-        kinds = {rope.get("rope_type") for rope in _ropes(model.config)} if whole > length else ()
-        if "longrope" in kinds or "dynamic" in kinds:
+        if whole > length and (switch_of(model.config) or "dynamic" in rope_types(model.config)):
             rotary = model.get_decoder().rotary_emb  # type: ignore[operator]
             hooks.enter_context(rotary.register_forward_pre_hook(add_last, with_kwargs=True))
             hooks.enter_context(rotary.register_forward_hook(drop_last))

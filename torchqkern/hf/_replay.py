@@ -1,115 +1,239 @@
-"""A model's decode step over a QuantCache, recorded once and replayed for each token."""
+"""A model's decode step over a QuantCache, recorded once as a CUDA graph and replayed."""
 
+import threading
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from torchqkern._kv.checks import is_capturing
 from torchqkern._kv.step import DecodeStep, decode_steps
 from torchqkern.hf._attention import NAME
 from torchqkern.hf._cache import QuantCache
+from torchqkern.hf._snapshot import Snapshot, obstacle
+from torchqkern.nn._override import Override
 
-Run = Callable[[], Tensor]
-# Takes a function that has just been run, and gives one that does its kernels again.
-Recorder = Callable[[Run], Run]
+Run = Callable[[], Any]
+_streams = threading.local()
 
 
-def cuda_graph(run: Run) -> Run:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = run()
+class NotRecordable(Exception):
+    """The step has run, and `result` is right, but no graph can hold it."""
 
-    def replay() -> Tensor:
+    def __init__(self, reason: str, result: Any) -> None:
+        super().__init__(reason)
+        self.result = result
+
+
+def _cuda_graph(run: Run, device: torch.device) -> tuple[Any, Run]:
+    """Runs a step, and gives its result and what replays it.
+
+    Whatever is set up at first use is thus there before the capture, for the same stream.
+    torch.cuda.graph would also wait for the device and empty the allocator's cache.
+    """
+    own = vars(_streams)
+    stream = own.get(str(device)) or own.setdefault(str(device), torch.cuda.Stream(device))
+    current, graph = torch.cuda.current_stream(device), torch.cuda.CUDAGraph()
+    stream.wait_stream(current)
+    try:
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            first = run()
+            try:
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    result = run()
+                finally:
+                    graph.capture_end()
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise NotRecordable(str(error).partition("\n")[0], first) from error
+    finally:
+        current.wait_stream(stream)
+
+    def replay() -> Any:
         graph.replay()
         return result
 
-    return replay
+    return first, replay
 
 
-class Replay:
-    """Appends one token to each sequence of a cache that holds their prompts.
+def recorder_for(device: torch.device) -> Callable[[Run], tuple[Any, Run]] | None:
+    return partial(_cuda_graph, device=device) if device.type == "cuda" else None
 
-    `attention_mask` is that of the prompts, if any has padding. The step is recorded again whenever
-    the cache has moved, as it does to grow. The model must stay as it is.
-    """
 
-    _tokens: Tensor
-    _length: Tensor
-    _replay: Run | None
+class _Recording:
+    """One graph, with the buffers that it reads. It serves for as long as it `fits`."""
 
     def __init__(
-        self,
-        model: Any,
-        cache: QuantCache,
-        attention_mask: Tensor | None = None,
-        record: Recorder = cuda_graph,
+        self, cache: QuantCache, device: torch.device, is_padded: bool, until: int
     ) -> None:
-        if model.config._attn_implementation != NAME:
-            raise ValueError(f'a recorded step needs attn_implementation="{NAME}"')
-        if len(cache.quant_layers) != len(cache.layers):
-            raise NotImplementedError("a recorded step needs attention in every layer")
-        self._model, self._cache, self._record = model, cache, record
-        self._prompt_mask = None if attention_mask is None else attention_mask.bool()
-        self._steps: list[DecodeStep] = []
+        self.rows: list[Any] = [layer.rows for layer in cache.quant_layers]
+        self.is_padded, undo_to = is_padded, cache.quant_layers[0].undo_to
+        self.steps: list[DecodeStep] = decode_steps(self.rows, is_padded, undo_to, until)
+        shape = 2, self.rows[0].pool.blocks, 1
+        self.tokens, self.positions = torch.empty(shape, dtype=torch.int64, device=device)
+        self.replay: Run | None = None
 
-    @torch.no_grad()
-    def __call__(self, tokens: Tensor) -> Tensor:
-        """tokens: (batch, 1). The logits (batch, 1, vocabulary) are good until the next call."""
-        cache = self._cache
-        length, undo_to = cache.get_seq_length(), cache.quant_layers[0].undo_to
-        cache.get_mask_sizes(1, 0)  # which checks that the cache can go on
-        if length == 0:
-            raise ValueError("a recorded step needs a cache that holds a prompt")
-        is_new = not self._fits(undo_to)
-        if is_new:
-            self._allocate(tokens, length, undo_to)
-        if tokens.shape != self._tokens.shape:
-            raise ValueError(
-                f"tokens must have shape {tuple(self._tokens.shape)}, got {tuple(tokens.shape)}"
-            )
-        self._tokens.copy_(tokens)
-        self._length.fill_(length)
-        for step in self._steps:
-            step.plan()
-        if is_new or self._replay is None:
-            logits = self._run()  # and whatever is set up at first use stays out of the graph
-            self._replay = self._record(self._run)
-        else:
-            logits = self._replay()
-        for step in self._steps:
-            step.advance(undo_to)
-        return logits
-
-    def _fits(self, undo_to: int) -> bool:
-        rows = [layer.rows for layer in self._cache.quant_layers]
+    def fits(self, cache: QuantCache, is_padded: bool) -> bool:
+        undo_to = cache.quant_layers[0].undo_to
         return (
-            bool(self._steps) and rows == self._rows and all(s.fits(undo_to) for s in self._steps)
+            is_padded == self.is_padded
+            and [layer.rows for layer in cache.quant_layers] == self.rows
+            and all(step.fits(undo_to) for step in self.steps)
         )
 
-    def _allocate(self, tokens: Tensor, length: int, undo_to: int) -> None:
-        self._replay = None
-        self._rows: list[Any] = [layer.rows for layer in self._cache.quant_layers]
-        batch, device = self._rows[0].pool.blocks, self._model.device
-        self._tokens = torch.empty(batch, 1, dtype=torch.int64, device=device)
-        self._length = torch.empty((), dtype=torch.int64, device=device)
-        self._padding = torch.zeros_like(self._tokens)
-        visible = self._prompt_mask
-        if visible is not None:
-            visible = torch.nn.functional.pad(visible, (0, length - visible.shape[1]), value=True)
-            self._padding.copy_((~visible).sum(1, keepdim=True))
-        self._steps = decode_steps(self._rows, visible, undo_to)
+    def plan(self, tokens: Tensor, mask: Tensor | None, positions: Tensor | None) -> None:
+        self.tokens.copy_(tokens)
+        if positions is None:
+            self.positions.fill_(self.rows[0].length)
+        else:
+            self.positions.copy_(positions)
+        if mask is not None and (missing := self.rows[0].length + 1 - mask.shape[1]) > 0:
+            mask = F.pad(mask, (0, missing))  # as transformers takes a short one
+        for step in self.steps:
+            step.plan(mask)
 
-    def _run(self) -> Tensor:
-        cache, step_of = self._cache, {id(r): step for step in self._steps for r in step.layers}
+    def run(self, forward: Callable[..., Any], cache: QuantCache) -> Any:
+        step_of = {id(rows): step for step in self.steps for rows in step.layers}
         try:
-            cache.position = self._length
+            cache.position = self.positions[0, 0]
             for layer in cache.quant_layers:
                 layer.step = step_of[id(layer.rows)]
-            positions = self._length - self._padding
-            output = self._model(self._tokens, position_ids=positions, cache=cache, use_cache=True)
-            return output.logits  # type: ignore[no-any-return]
+            output = forward(self.tokens, position_ids=self.positions, cache=cache, use_cache=True)
         finally:
             cache.position = None
             for layer in cache.quant_layers:
                 layer.step = None
+        return type(output), output.last_hidden_state  # and not the cache, which holds this
+
+
+class Replay:
+    """Kept in a cache, it has single tokens go through a graph of the model's decoder.
+
+    The step is recorded again whenever the model has changed, or the cache has moved, as it does to
+    grow. `until` is the length at which the sequences will end, if that is known.
+    """
+
+    def __init__(self, until: int = 0) -> None:
+        self.until = until
+        self._recording: _Recording | None = None
+        self._snapshot: Snapshot | None = None  # with no recording, of a model that cannot have one
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replay, (self.until,)
+
+    def step(
+        self,
+        forward: "DecoderForward",
+        cache: QuantCache,
+        tokens: Tensor,
+        mask: Tensor | None,
+        positions: Tensor | None,
+    ) -> Any:
+        """The decoder's output, or None if it must take this step itself."""
+        cache.get_mask_sizes(1, 0)  # which checks that the cache can go on
+        recording, snapshot, result = self._recording, self._snapshot, None
+        if recording is not None and recording.fits(cache, mask is not None):
+            assert recording.replay is not None and snapshot is not None
+            recording.plan(tokens, mask, positions)
+            result = recording.replay()
+            if not snapshot.is_current():  # the step below writes the same rows again
+                result = None
+        elif recording is None and snapshot is not None and snapshot.is_current():
+            return None
+        if result is None:
+            recording, result = self._record(forward, cache, tokens, mask, positions)
+        if recording is None:
+            return None
+        undo_to = cache.quant_layers[0].undo_to
+        for step in recording.steps:
+            step.advance(undo_to)
+        kind, hidden = result
+        return kind(last_hidden_state=hidden.clone(), cache=cache)
+
+    def _record(
+        self, forward: "DecoderForward", cache: QuantCache, tokens: Tensor, *rest: Tensor | None
+    ) -> tuple[_Recording | None, Any]:
+        model, recording, result = forward.owner(), None, None
+        if self._recording is not None and tokens.is_cuda:  # its last replay may still be running
+            torch.cuda.current_stream(tokens.device).synchronize()
+        self._recording = self._snapshot = None
+        record = recorder_for(tokens.device)
+        assert record is not None
+        if (reason := obstacle(model)) is None:
+            recording = _Recording(cache, tokens.device, rest[0] is not None, self.until)
+            recording.plan(tokens, *rest)
+            try:
+                result, recording.replay = record(partial(recording.run, forward.original, cache))
+            except NotRecordable as error:
+                reason, result = str(error), error.result
+            except NotImplementedError as error:
+                reason, recording = str(error), None
+        self._snapshot = Snapshot(model)
+        if reason is None:
+            self._recording = recording
+        else:
+            warnings.warn(
+                f"this model decodes without a CUDA graph, and so more slowly: {reason}",
+                stacklevel=1,
+            )
+        return recording, result
+
+
+_INPUTS = {"input_ids", "attention_mask", "position_ids", "cache", "use_cache", "return_dict"}
+_RECORDINGS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+class DecoderForward(Override):
+    """The `forward` of a model's stack of layers, which hands single tokens to a cache's Replay."""
+
+    name = "forward"
+
+    def _is_a_step(self, cache: QuantCache, options: dict[str, Any]) -> bool:
+        """Whether the call asks for nothing that a graph does not give."""
+        tokens, config, rows = (
+            options.get("input_ids"),
+            self.owner().config,
+            cache.quant_layers[0].rows,
+        )
+        if tokens is None or rows is None or not rows.length or recorder_for(tokens.device) is None:
+            return False
+        per_token = options.get("attention_mask"), options.get("position_ids")
+        return (
+            tokens.shape == (rows.pool.blocks, 1)
+            and all(x is None or (isinstance(x, Tensor) and x.dim() == 2) for x in per_token)
+            and all(
+                value is None or value is False or key in _INPUTS for key, value in options.items()
+            )
+            and options.get("return_dict") is not False
+            and not any(getattr(config, name, False) for name in _RECORDINGS)
+            and config._attn_implementation == NAME
+            and not (torch.is_grad_enabled() or torch.is_autocast_enabled(tokens.device.type))
+            and not is_capturing()
+        )
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        cache: Any = options.get("cache")
+        is_armed = not is_compiling() and type(cache) is QuantCache and cache.replay is not None
+        if is_armed and not args and self._is_a_step(cache, options):
+            inputs = (options.get(key) for key in ("input_ids", "attention_mask", "position_ids"))
+            if (output := cache.replay.step(self, cache, *inputs)) is not None:
+                return output
+        return self.original(*args, **options)
+
+
+def arm(cache: Any, device: torch.device, until: int = 0) -> bool:
+    """Has the cache's decode steps replayed, on a device that has graphs. Tells whether it did."""
+    if type(cache) is not QuantCache or len(cache.quant_layers) != len(cache.layers):
+        return False
+    if recorder_for(device) is None:
+        return False
+    cache.replay = cache.replay or Replay()
+    cache.replay.until = until
+    return True

@@ -14,7 +14,7 @@ from tiny_models import tiny_model
 import torchqkern as tq
 from torchqkern.distributed import shard_
 from torchqkern.hf import QuantCache, load_gguf, optimize_
-from torchqkern.hf.decoder import fused as fused_layer
+from torchqkern.hf.decoder import native as fused_layer
 from torchqkern.hf.gguf import model as gguf_model
 
 IDS = torch.arange(3, 27).view(2, 12)
@@ -91,8 +91,8 @@ def test_generate_with_optimize_caches_only_its_own_heads(model_type, optimize_f
     for step in (optimize_, shard_) if optimize_first else (shard_, optimize_):
         step(sharded)
         assert_agree(sharded, whole)
-    calls, run = [], fused_layer.FusedLayer.run
-    monkeypatch.setattr(fused_layer.FusedLayer, "run", lambda *a: calls.append(1) or run(*a))
+    calls, run = [], fused_layer.NativeLayer.run
+    monkeypatch.setattr(fused_layer.NativeLayer, "run", lambda *a: calls.append(1) or run(*a))
     cache = QuantCache(sharded.config, "f32", "f32")
     tokens = sharded.generate(IDS, cache=cache, max_new_tokens=4)
     assert_same(tokens, whole.generate(IDS, max_new_tokens=4))
@@ -116,7 +116,7 @@ def test_a_gguf_file_is_sharded_as_it_is_read(model_type, tmp_path, monkeypatch)
         return shard_(part, group)
 
     monkeypatch.setattr(
-        gguf_model, "_compute_buffers", lambda m: built.append(m) or compute_buffers(m)
+        gguf_model, "_compute_buffers", lambda m, d: built.append(m) or compute_buffers(m, d)
     )
     monkeypatch.setattr(gguf_model, "shard_", measured)
     at_once = load_gguf(path, shard_over=dist.group.WORLD)

@@ -5,11 +5,42 @@ Walking the modules takes longer than a small layer's arithmetic, so it is done 
 
 import sys
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
+
+from torchqkern._architectures.layer import Norm
+from torchqkern._formats import GGML
+from torchqkern.nn import QuantLinear
+from torchqkern.nn.experts import TransformersExperts
 
 _TABLES = ("_parameters", "_buffers", "_modules")
+
+
+class NotFused(Exception):
+    """Says why a part of the layer has to be called as a module."""
+
+
+class NormWeights(NamedTuple):
+    weight: Tensor
+    eps: float
+    offset: float
+
+
+class Matrix(NamedTuple):
+    """A quantized weight, or a stack of them."""
+
+    packed: Tensor
+    scales: Tensor
+    bias: Tensor | None
+    format: str
+    rows: int
+    columns: int
+    activations: str | None
+
+    @property
+    def is_int8_on_the_cpu(self) -> bool:
+        return self.activations == "int8" if self.activations else self.format in GGML
 
 
 class Reader:
@@ -70,6 +101,32 @@ class Reader:
         """Of the layer itself, which holds this reader, and so must not be held by it."""
         self._watch(layer._modules, name)
         return layer._modules.get(name)
+
+    def plain(self, module: nn.Module, name: str) -> Tensor:
+        if type(tensor := self(module, name)) not in (Tensor, nn.Parameter):
+            raise NotFused(f"a {type(module).__name__}'s {name} is a {type(tensor).__name__}")
+        return tensor  # type: ignore[no-any-return]
+
+    def norm(self, module: nn.Module, kind: Norm) -> NormWeights:
+        return NormWeights(self.plain(module, "weight"), self(module, kind.eps), kind.offset)
+
+    def matrix(self, module: nn.Module, name: str = "weight") -> Matrix:
+        if self.hooks(module):
+            raise NotFused("a projection has a hook")
+        if type(module) not in (QuantLinear, TransformersExperts):
+            raise NotFused(f"a projection is a {type(module).__module__}.{type(module).__name__}")
+        weight, activations = self(module, name), self(module, "activations")
+        if activations not in (None, "int8", "float"):
+            raise NotFused(f"activations is {activations!r}")
+        bias = None if self(module, "bias") is None else self.plain(module, "bias")
+        packed = self(weight, "_packed")  # which is replaced only together with the rest
+        format, rows, columns = weight._description
+        return Matrix(packed, weight._scales, bias, format, rows, columns, activations)
+
+    def experts(self, module: nn.Module) -> list[Matrix]:
+        """Gate and up, together or apart, and then down."""
+        names = [name for name in ("gate_up", "gate", "up") if self(module, name) is not None]
+        return [self.matrix(module, name) for name in (*names, "down")]
 
     def _watch(self, place: dict[str, Any], name: str) -> bool:
         """Tells whether it is new."""

@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING, Literal
 
 import torch
 
+from torchqkern._backends.layout import check_device
 from torchqkern._weights.tensor import check_dtype
 from torchqkern.distributed._collectives import checked_group
+from torchqkern.hf._attention import NAME
+from torchqkern.hf.decoder.optimize import optimize_
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -65,18 +68,23 @@ def load_gguf(
     path: Location,
     dtype: torch.dtype = torch.bfloat16,
     *,
+    device: torch.device | str | int = "cpu",
+    optimize: bool = True,
+    cpu_moe: bool = False,
     filename: str | None = None,
     revision: str | None = None,
     attn_implementation: str = "torchqkern",
     shard_over: ProcessGroup | Literal[False] = False,
 ) -> PreTrainedModel:
-    """A transformers model, on the CPU, whose weights stay as the file has quantized them.
+    """A transformers model, on `device`, whose weights stay as the file has quantized them.
 
     `path` is a GGUF file or any shard of one; with `filename`, it is a folder or a hub repository.
     `dtype` is that of the activations, and of all that the file holds in floating point.
-    With `shard_over`, a process group, each layer is sharded as soon as it is read.
+    With `optimize` and our attention, it has been through `optimize_`. With `cpu_moe`, its experts
+    stay on the CPU. With `shard_over`, a process group, each layer is sharded as it is read.
     """
     check_dtype(dtype, "dtype")
+    check_device(torch.device(device))
     if shard_over is None:
         raise ValueError(
             "shard_over is None, which torch.distributed.group.WORLD is until init_process_group() "
@@ -88,9 +96,13 @@ def load_gguf(
             "many models overflow float16, Gemma among them; bfloat16 is as fast", stacklevel=2
         )
     with _open(path, filename, revision) as file:
-        from torchqkern.hf.gguf.model import load_model
+        from torchqkern.hf.gguf.model import Placement, load_model
 
-        return load_model(file, dtype, attn_implementation, group)
+        placement = Placement(dtype, torch.device(device), bool(cpu_moe))
+        model = load_model(file, placement, attn_implementation, group)
+    if optimize and attn_implementation == NAME:
+        optimize_(model)
+    return model
 
 
 def load_gguf_tokenizer(

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ from torchqkern.nn._convert import formats_of, hold
 from torchqkern.nn._module import become
 
 
-def _compute_buffers(model: PreTrainedModel) -> None:
+def _compute_buffers(model: PreTrainedModel, device: torch.device) -> None:
     """Such as RoPE's frequencies. The parameters must still be on the meta device."""
     for module in model.modules():
         buffers = dict(module.named_buffers(recurse=False))
@@ -32,6 +32,8 @@ def _compute_buffers(model: PreTrainedModel) -> None:
             setattr(module, name, torch.empty_like(buffer, device="cpu"))
         if buffers:
             model._init_weights(module)
+        for name in buffers:
+            setattr(module, name, getattr(module, name).to(device))
 
 
 def _suppressed_tokens(file: GgufFile, vocabulary: int) -> list[int] | None:
@@ -44,16 +46,25 @@ def _stays_quantized(source: Source) -> bool:
     return has_kernel(source.type) and source.transform.moves_rows
 
 
+class Placement(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    cpu_moe: bool  # whether quantized experts stay on the CPU
+
+
 class _Loader:
-    def __init__(self, settings: Settings, model: PreTrainedModel, dtype: torch.dtype) -> None:
-        self.file, self.dtype = settings.file, dtype
+    """Each tensor goes to its device as it is read, and is packed there."""
+
+    def __init__(self, settings: Settings, model: PreTrainedModel, placement: Placement) -> None:
+        self.file, (self.dtype, self.device, self.cpu_moe) = settings.file, placement
         self.sources = find_sources(settings, model)
         self.expanded: dict[str, TensorInfo] = {}
 
-    def quantized(self, sources: list[Source]) -> QuantTensor:
+    def quantized(self, sources: list[Source], device: torch.device) -> QuantTensor:
         parts = [source.arranged(self.file.read(source.name).rows) for source in sources]
         rows = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)
-        return QuantTensor.from_ggml(torch.atleast_2d(rows), sources[0].type.name, self.dtype)
+        rows = torch.atleast_2d(rows).to(device)
+        return QuantTensor.from_ggml(rows, sources[0].type.name, self.dtype)
 
     def floats(self, source: Source) -> Tensor:
         if not is_float(source.type):
@@ -71,10 +82,18 @@ class _Loader:
         """One kernel runs all their weights, so these stay quantized only if each of them can."""
         first, down = (self.sources[f"{prefix}.{key}_proj"] for key in ("gate_up", "down"))
         if not all(map(_stays_quantized, first + down)):
+            if self.cpu_moe:
+                raise ValueError(
+                    f"cpu_moe keeps quantized experts on the CPU, and {prefix} of {self.file.path} "
+                    f"is in {', '.join(sorted({source.type.name for source in first + down}))}"
+                )
             return False
-        weights = tuple(self.quantized([source]) for source in first)
+        device = torch.device("cpu") if self.cpu_moe else self.device
+        weights = tuple(self.quantized([source], device) for source in first)
         gate_up = weights if len(weights) == 2 else weights[0]
-        become(module, _hf_experts.quantized(module, gate_up, self.quantized(down)))
+        become(module, _hf_experts.quantized(module, gate_up, self.quantized(down, device)))
+        if self.cpu_moe:
+            module.keep_on_cpu = True  # type: ignore[assignment]
         return True
 
     def load(self, prefix: str, module: nn.Module) -> None:
@@ -87,9 +106,9 @@ class _Loader:
             types = {source.type for source in self.sources[name]}
             is_matrix = isinstance(module, nn.Linear | nn.Embedding) and key == "weight"
             if is_matrix and len(types) == 1 and all(map(_stays_quantized, self.sources[name])):
-                hold(module, nn.Parameter(self.quantized(self.sources[name]), False))
+                hold(module, nn.Parameter(self.quantized(self.sources[name], self.device), False))
             else:
-                setattr(module, key, nn.Parameter(self.plain(name, empty.shape)))
+                setattr(module, key, nn.Parameter(self.plain(name, empty.shape).to(self.device)))
 
     def warn_of_expansion(self) -> None:
         if tensors := self.expanded.values():
@@ -105,7 +124,7 @@ class _Loader:
 
 
 def load_model(
-    file: GgufFile, dtype: torch.dtype, attn_implementation: str, group: Any
+    file: GgufFile, placement: Placement, attn_implementation: str, group: Any
 ) -> PreTrainedModel:
     settings = Settings(file)
     config = make_config(settings)
@@ -115,13 +134,15 @@ def load_model(
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(
-                config, dtype=dtype, attn_implementation=attn_implementation
+                config, dtype=placement.dtype, attn_implementation=attn_implementation
             )
     except RuntimeError as error:  # sizes whose product overflows
         raise file.inconsistent(f"its sizes make no model: {error}".splitlines()[0]) from error
-    loader = _Loader(settings, model, dtype)
+    if placement.cpu_moe and not any(map(_hf_experts.is_experts, model.modules())):
+        warnings.warn(f"cpu_moe does nothing, since {file.path} has no experts", stacklevel=3)
+    loader = _Loader(settings, model, placement)
     with torch.device("cpu"), torch.inference_mode(False):
-        _compute_buffers(model)
+        _compute_buffers(model, placement.device)
         layer_ending_at = {list(layer.modules())[-1]: layer for layer in model.model.layers}
         for name, module in list(model.named_modules()):
             loader.load(name, module)

@@ -1,0 +1,78 @@
+"""What `generate` gains from optimize_: our cache by default, and a graph for each token."""
+
+import weakref
+from typing import Any
+
+from transformers import DynamicCache, GenerationMixin
+
+from torchqkern._formats import KV_DTYPES
+from torchqkern.hf import _long_rope
+from torchqkern.hf._attention import NAME
+from torchqkern.hf._cache import QuantCache
+from torchqkern.hf._replay import DecoderForward, arm
+from torchqkern.nn._override import Override
+
+_FORMATS = {dtype: format for format, dtype in KV_DTYPES.items()}
+
+
+def _disarm(cache: "weakref.ref[QuantCache]") -> None:
+    if (alive := cache()) is not None:
+        alive.replay = None
+
+
+class _PrepareCache(Override):
+    name = "_prepare_cache_for_generation"
+
+    def __call__(self, config: Any, inputs: dict[str, Any], *args: Any, **options: Any) -> Any:
+        """`config` is this one call's GenerationConfig, and `inputs` are the model's."""
+        model, given = self.owner(), inputs.get("cache")
+        result = self.original(config, inputs, *args, **options)
+        is_default = given is None and config.cache_implementation is None
+        is_ours = model.config._attn_implementation == NAME and model.dtype in _FORMATS
+        if is_default and is_ours and type(inputs.get("cache")) is DynamicCache:
+            inputs["cache"] = QuantCache(model.config, *[_FORMATS[model.dtype]] * 2)
+            if config.is_assistant:
+                inputs["cache"].activate_past_recording()
+        # An assistant is called for a few tokens at a time, with a cache that no user sees.
+        cache: Any = inputs.get("cache")
+        until = 0 if config.is_assistant else config.max_length
+        is_armed = not config.disable_compile and arm(cache, model.device, until)
+        if is_armed and not config.is_assistant:  # the graph holds the weights, so it ends with us
+            weakref.finalize(config, _disarm, weakref.ref(cache))
+        return result
+
+
+def _is_replayed(inputs: dict[str, Any]) -> bool:
+    cache = inputs.get("cache")
+    return type(cache) is QuantCache and cache.replay is not None
+
+
+class _IsCompiled(Override):
+    """For a compiled step, `generate` queues the next before it looks whether to stop."""
+
+    name = "_valid_auto_compile_criteria"
+
+    def __call__(self, inputs: dict[str, Any], config: Any) -> bool:
+        return bool(self.original(inputs, config)) or _is_replayed(inputs)
+
+
+class _CompiledCall(Override):
+    name = "get_compiled_call"
+
+    def __call__(self, *config: Any, **named: Any) -> Any:
+        model = self.owner()
+
+        def call(*args: Any, **inputs: Any) -> Any:
+            forward = model if _is_replayed(inputs) else self.original(*config, **named)
+            return forward(*args, **inputs)
+
+        return call
+
+
+def speed_up_generate(model: Any) -> None:
+    """Ignores all but a transformers model that generates."""
+    if isinstance(model, GenerationMixin):
+        _long_rope.follow(model)
+        if DecoderForward.install(model.get_decoder()) and _CompiledCall.install(model):  # type: ignore[attr-defined]
+            _IsCompiled.install(model)
+        _PrepareCache.install(model)

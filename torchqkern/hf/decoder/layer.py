@@ -1,0 +1,156 @@
+"""FusedLayer: a decoder layer's modules, read by its architecture's description.
+
+A subclass runs them in few calls. Whatever it cannot fuse, such as a float or a LoRA projection, it
+calls as a module, and says so in `notes`.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchqkern._architectures.base import Architecture
+from torchqkern._architectures.layer import Layer, Mixture, Mlp, Norm, activation_of
+from torchqkern._kv.attention import attend, logit_options
+from torchqkern.hf._attention import attend_planned
+from torchqkern.hf._cache import Planned
+from torchqkern.hf._mask import Pattern
+from torchqkern.hf._snapshot import IDLE_HOOK
+from torchqkern.hf.decoder.reader import NotFused, Reader
+
+
+def _norms(kind: Layer) -> list[Norm | None]:
+    return [
+        kind.before_attention,
+        kind.after_attention,
+        kind.before_feed_forward,
+        kind.after_feed_forward,
+    ]
+
+
+def _own_modules(layer: nn.Module, kind: Layer, read: Reader) -> Iterator[tuple[str, nn.Module]]:
+    """Those, by name, whose work the fused pass does as if they were of the model's own classes."""
+    attention, block = kind.attention, kind.feed_forward
+    router = block.router if isinstance(block, Mixture) else None
+    inner: dict[Any, Any] = {attention: (attention.query_norm, attention.key_norm), block: [router]}
+    for part in filter(None, (*_norms(kind), attention, block)):
+        yield part.module, (module := read.child(layer, part.module))
+        for child in filter(None, inner.get(part, ())):
+            yield f"{part.module}.{child.module}", read(module, child.module)
+
+
+class FusedLayer:
+    """How to run one layer, for as long as it `is_current`. It records no gradients.
+
+    With an `obstacle`, the layer must run as transformers has it.
+    """
+
+    def __init__(self, layer: nn.Module, architecture: Architecture, dtype: torch.dtype) -> None:
+        self.read, self.kind, self.dtype = Reader(), architecture.layer(layer), dtype
+        self.scale, self._class = self._residual_scale(layer), type(layer)
+        self.obstacle: str | None = None
+        self.notes: list[str] = []
+        self.is_own = architecture.class_of
+        try:
+            self._check_classes(layer)
+            self._read_modules(layer)
+            self._check_skipped(layer)
+            self.prepare()
+        except NotFused as error:
+            self.obstacle = str(error)
+
+    def prepare(self) -> None:
+        """Reads the weights."""
+        raise NotImplementedError
+
+    def run(self, x: Tensor, angles: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
+        """x: (batch, length, hidden); `angles` is RoPE's (cos, sin)."""
+        raise NotImplementedError
+
+    def is_current(self, layer: nn.Module) -> bool:
+        is_same = type(layer) is self._class and self._residual_scale(layer) == self.scale
+        return is_same and self.read.is_current()
+
+    def _residual_scale(self, layer: nn.Module) -> float:
+        """Not through the reader, which would hold the layer, and so this object, in a cycle."""
+        name = self.kind.residual_scale
+        return 1.0 if name is None else getattr(layer, name)
+
+    def _check_classes(self, layer: nn.Module) -> None:
+        """A module that is not the model's own may compute something else."""
+        for name, module in _own_modules(layer, self.kind, self.read):
+            if not self.is_own(module):
+                raise NotFused(f"its {name} is a {type(module).__name__}")
+        for name in self.kind.dropouts:
+            if type(module := self.read.child(layer, name)) is not nn.Dropout:
+                raise NotFused(f"its {name} is a {type(module).__name__}")
+
+    def _read_modules(self, layer: nn.Module) -> None:
+        read, kind = self.read, self.kind.attention
+        self.attention = attention = read.child(layer, kind.module)
+        self.block = read.child(layer, self.kind.feed_forward.module)
+        self.index, self.head_dim = read(attention, kind.index), read(attention, kind.head_dim)
+        heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
+        self.heads = read(attention, "_own_heads", heads)  # in a sharded model
+        options = read(attention, kind.scale), read(attention, kind.softcap)
+        self.logits = logit_options(self.head_dim, *options)[1:]
+        self.projections = [read(attention, name) for name in kind.projections]
+        self.output = read(attention, kind.output)
+        self.norms: list[Any] = [
+            n and read.norm(read.child(layer, n.module), n) for n in _norms(self.kind)
+        ]
+        self.head_norms: list[Any] = [
+            n and read.norm(read(attention, n.module), n) for n in (kind.query_norm, kind.key_norm)
+        ]
+
+    def _check_skipped(self, layer: nn.Module) -> None:
+        """No module that goes uncalled may have a hook, or add noise."""
+        read, kind = self.read, self.kind
+        skipped = dict(_own_modules(layer, kind, read))
+        skipped |= {name: read.child(layer, name) for name in kind.dropouts}
+        noises = dict.fromkeys(kind.dropouts, "p") | {kind.attention.module: kind.attention.dropout}
+        if isinstance(block := kind.feed_forward, Mlp):
+            skipped[f"{block.module}.{block.activation}"] = read(self.block, block.activation)
+        elif block.jitter is not None:
+            noises[block.module] = block.jitter
+        self.may_record = False
+        for name, module in skipped.items():
+            hooks = {getattr(hook, "__name__", "") for hook in read.hooks(module)}
+            self.may_record |= IDLE_HOOK in hooks
+            if hooks - {IDLE_HOOK}:
+                raise NotFused(f"its {name} has a hook")
+            # A part can be in training mode while its layer is not, as for Monte Carlo dropout.
+            if read(module, noises.get(name)) and read(module, "training"):
+                raise NotFused(f"its {name} is in training mode")
+
+    def attempt(self, what: str, make: Callable[..., Any], *given: Any) -> Any:
+        """make(self, *given), or None, with a note, if that part cannot be fused."""
+        try:
+            return make(self, *given)
+        except NotFused as error:
+            self.notes.append(f"{what} are called as modules, since {error}")
+            return None
+
+    def activation(self, block: nn.Module, kind: Mlp) -> str:
+        function = self.read(block, kind.activation)
+        if self.read.hooks(function) or (name := activation_of(function)) is None:
+            raise NotFused(f"the activation is a {type(function).__name__}")
+        return name
+
+    def router(self, kind: Mixture) -> tuple[Tensor, int, bool]:
+        """Its weight, its top_k, and whether the chosen experts' shares add up to 1."""
+        read, normalize = self.read, kind.router.normalize
+        router = read(self.block, kind.router.module)
+        normalizes = normalize is True or bool(read(router, normalize))
+        return read.plain(router, "weight"), read(router, kind.router.top_k), normalizes
+
+    def attend(self, qkv: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
+        """Through any cache. All are (batch, heads, length, head size)."""
+        (query, key, value), (visible, causal, window) = qkv, pattern
+        scale, softcap = self.logits
+        if cache is not None:
+            key, value = cache.update(key, value, self.index, kwargs=options)
+        if isinstance(key, Planned):
+            return attend_planned(query, key, value, pattern, scale, softcap)
+        return attend(query, key, value, visible, 0.0, causal, scale, True, softcap, window, None)

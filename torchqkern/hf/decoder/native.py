@@ -1,0 +1,131 @@
+"""A decoder layer on the CPU in three native calls, where transformers' makes over a hundred.
+
+The half before attention, and the half after, are one call each if their projections are plain
+quantized layers. A half with any other calls them as modules.
+"""
+
+from collections.abc import Callable
+from ctypes import Structure
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _AutoDispatchBelowAutograd
+
+from torchqkern._architectures.layer import Mlp
+from torchqkern.hf._cache import QuantCache, QuantLayer
+from torchqkern.hf._mask import Pattern
+from torchqkern.hf.decoder.layer import FusedLayer
+from torchqkern.hf.decoder.parts import (
+    AfterAttention,
+    Arguments,
+    BeforeAttention,
+    FeedForwardPart,
+    Parts,
+)
+from torchqkern.hf.decoder.reader import NotFused
+
+# The ops themselves: the Python objects around them would add a third to a small call.
+_private = torch.ops._torchqkern
+_rms_norm, _append_and_attend = (
+    _private.rms_norm.default._op,
+    _private.append_and_attend.default._op,
+)
+_before, _after = _private.before_attention.default._op, _private.after_attention.default._op
+
+
+def _arguments(make: Callable[..., Structure], *given: Any) -> Arguments:
+    parts = Parts()
+    return parts.arguments(make(parts, *given))
+
+
+class NativeLayer(FusedLayer):
+    def prepare(self) -> None:
+        self.lone_norms = [norm and _arguments(Parts.norm, norm) for norm in self.norms]
+        self.rotation = _arguments(self._rotation)
+        self.before, self.after = (
+            self.attempt(f"the projections {half} attention", lambda _, f: _arguments(f), make)
+            for half, make in (("before", self._before), ("after", self._after))
+        )
+
+    def _rotation(self, parts: Parts) -> BeforeAttention:
+        """For queries, keys and values that are projected already."""
+        whole = BeforeAttention(self.head_dim, *(count * self.head_dim for count in self.heads))
+        whole.query_norm, whole.key_norm = map(parts.norm, self.head_norms)
+        return whole
+
+    def _before(self, parts: Parts) -> BeforeAttention:
+        whole = self._rotation(parts)
+        whole.norm = parts.norm(self.norms[0])
+        for name, module in zip(("query", "key", "value"), self.projections, strict=False):
+            setattr(whole, name, parts.matrix(self.read.matrix(module)))
+        return whole
+
+    def _after(self, parts: Parts) -> AfterAttention:
+        output, norms = parts.matrix(self.read.matrix(self.output)), map(parts.norm, self.norms[1:])
+        return AfterAttention(self.scale, output, *norms, self._feed_forward(parts))
+
+    def _feed_forward(self, parts: Parts) -> FeedForwardPart:
+        read, block, kind = self.read, self.block, self.kind.feed_forward
+        if isinstance(kind, Mlp):
+            part, activation = FeedForwardPart(experts=1, top_k=1), self.activation(block, kind)
+            matrices = [read.matrix(read(block, name)) for name in (*kind.projections, kind.down)]
+            biases = [matrix.bias for matrix in matrices]
+        elif kind.shared is not None:
+            raise NotFused("there is a shared expert")
+        else:
+            experts = read(block, kind.experts)
+            matrices, (router, top_k, normalize) = read.experts(experts), self.router(kind)
+            part = FeedForwardPart(router=parts.listed(router), top_k=top_k, renormalizes=normalize)
+            part.experts, activation = read(experts, "num_experts"), read(experts, "activation")
+            biases = [read(experts, "gate_up_bias"), read(experts, "down_bias")]
+        if activation not in ("silu", "gelu_tanh"):
+            raise NotFused(f"the activation is {activation}")
+        if any(bias is not None for bias in biases):
+            raise NotFused("the feed-forward block has biases")
+        part.is_gelu = activation == "gelu_tanh"
+        names = ("gate", "up", "down") if len(matrices) == 3 else ("gate", "down")
+        for name, matrix in zip(names, matrices, strict=True):
+            setattr(part, name, parts.matrix(matrix))
+        return part
+
+    def _normalized(self, x: Tensor, which: int) -> Tensor:
+        norm = self.lone_norms[which]
+        return _rms_norm(x, *norm) if norm else x  # type: ignore[no-any-return]
+
+    def _append_and_attend(self, layer: Any, qkv: Any, pattern: Pattern) -> Tensor:
+        (query, key, value), (visible, causal, window), rows = qkv, pattern, layer.rows
+        count, keys, values = key.shape[2], rows.keys, rows.values
+        kept = rows.make_room(count, layer.undo_to)
+        y = _append_and_attend(
+            *(query, key, value, rows.pool.key_rows, rows.pool.value_rows),
+            *(keys.format, values.format, keys.balance, keys.rotation, values.rotation),
+            *(rows.end - rows.seen_before(rows.length), rows.end),
+            *(visible, *self.logits, causal, window or 0),
+        )
+        rows.dtype = key.dtype
+        rows.advance(count, kept)
+        return y  # type: ignore[no-any-return]
+
+    def attend(self, qkv: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
+        layer = cache.layers[self.index] if type(cache) is QuantCache else None
+        rows = layer.rows if type(layer) is QuantLayer and layer.step is None else None
+        if rows is not None and rows.length and not (rows.keys.padding or rows.values.padding):
+            return self._append_and_attend(layer, qkv, pattern)
+        return super().attend(qkv, pattern, cache, options)
+
+    def run(self, x: Tensor, angles: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
+        with _AutoDispatchBelowAutograd():
+            if self.before is not None:
+                qkv = _before(x, *angles, *self.before)
+            else:
+                y = self._normalized(x, 0)
+                y = torch.cat([project(y) for project in self.projections], -1)
+                qkv = _before(y, *angles, *self.rotation)
+            y = self.attend(qkv, pattern, cache, options)
+            if self.after is not None:
+                return _after(x, y, *self.after)
+            y = self.output(y.transpose(1, 2).flatten(2))
+            x = x.add(self._normalized(y, 1), alpha=self.scale)
+            y = self.block(self._normalized(x, 2))
+            return x.add(self._normalized(y, 3), alpha=self.scale)
