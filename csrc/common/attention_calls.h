@@ -33,6 +33,7 @@ struct AttentionCall {
   Causal causal;
   int64_t window;
   MaskView mask;
+  int output_rotation = 1;  // the size of the Hadamard blocks
 
   Shape output_shape() const { return with_tail(query.sizes(), 1, {value.dim}); }
   Shape logsumexp_shape() const { return with_tail(query.sizes(), 1, {}); }
@@ -61,7 +62,8 @@ inline AttentionCall check_operands(const StoredNames& names, const Tensor& quer
   check_rank(value, names.value, 4, names.shape);
   const KvRows queries = check_floats(query, "query");
   check_same_head_dim(queries, "query", keys, names.key);
-  check_heads(query, key, names.key, value, names.value, sinks);
+  check_same_positions(key, names.key, value, names.value);
+  check_heads(query, key, names.key, sinks);
   check_logit_options(scale, softcap, causal, window);
   const AttentionCall call{query,
                            queries.format.dtype,
@@ -113,7 +115,8 @@ inline PagedAttentionCall check_paged_attention(
     const Tensor& query, const Tensor& key_pool, const Tensor& value_pool, const Text& key_format,
     const Text& value_format, const Tensor& block_table, const Tensor& query_starts,
     const Tensor& key_lengths, const OptionalTensor& sinks, double scale, double softcap,
-    int64_t window, const OptionalTensor& key_mask, const OptionalTensor& logit_offsets) {
+    int64_t window, const OptionalTensor& key_mask, const OptionalTensor& logit_offsets,
+    int64_t output_rotation) {
   check_rank(query, "query", 3, "(tokens, query heads, head size)");
   PagedAttentionCall call{check_operands({"key_pool", "value_pool", kPoolShape}, query, key_pool,
                                          value_pool, key_format, value_format, sinks, logit_offsets,
@@ -125,6 +128,7 @@ inline PagedAttentionCall check_paged_attention(
   check_device(key_lengths, "key_lengths");
   check_device(key_mask, "key_mask");
   check_paging(query, key_pool, block_table, query_starts, key_lengths, key_mask);
+  call.output_rotation = check_rotation(output_rotation, "output_rotation", call.value.dim);
   call.capacity =
       std::min(std::min(block_table.size(1), kMaxPositions) * key_pool.size(2), kMaxPositions);
   if (key_mask) {

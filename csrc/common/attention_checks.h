@@ -1,6 +1,7 @@
 // The checks that the attention and KV ops are put together from.
 #pragma once
 
+#include <bit>
 #include <cfloat>
 #include <cmath>
 
@@ -93,18 +94,32 @@ inline void check_same_head_dim(const KvRows& given, const char* name, const KvR
       stored.format.is_quantized && given.dim % kKvBlock ? " (pad it to a multiple of 32)" : "");
 }
 
-// query: (*, query heads, ..., head_dim); key and value: (*, kv heads, *, row), of rank 4.
-inline void check_heads(const Tensor& query, const Tensor& key, const char* key_name,
-                        const Tensor& value, const char* value_name, const OptionalTensor& sinks) {
+// The size of a Hadamard matrix's blocks, where 0 stands for none. Gives 1 for that.
+inline int check_rotation(int64_t block, const char* name, int head_dim) {
+  TQ_CHECK(
+      block == 0 || (block > 0 && std::has_single_bit<uint64_t>(block) && head_dim % block == 0),
+      name, " must be 0, for none, or a power of two that divides the head size, ", head_dim,
+      "; got ", block);
+  return std::max(static_cast<int>(block), 1);
+}
+
+// key and value: (*, kv heads, *, row), of rank 4.
+inline void check_same_positions(const Tensor& key, const char* key_name, const Tensor& value,
+                                 const char* value_name) {
   const ShapeView keys = key.sizes(), values = value.sizes();
   TQ_CHECK(std::equal(keys.begin(), keys.end() - 1, values.begin()), key_name, " and ", value_name,
            " must agree in all sizes but the last, got ", shape_text(keys), " and ",
            shape_text(values));
   TQ_CHECK(keys[2] <= kMaxPositions, key_name, " must have at most ", kMaxPositions,
            " positions, got ", keys[2]);
-  const int64_t heads = query.size(1);
-  TQ_CHECK(heads == 0 || (keys[1] > 0 && heads % keys[1] == 0),
-           "query's heads must be a multiple of ", key_name, "'s, got ", heads, " and ", keys[1]);
+}
+
+// query: (*, query heads, ..., head_dim)
+inline void check_heads(const Tensor& query, const Tensor& key, const char* key_name,
+                        const OptionalTensor& sinks) {
+  const int64_t heads = query.size(1), kv_heads = key.size(1);
+  TQ_CHECK(heads == 0 || (kv_heads > 0 && heads % kv_heads == 0),
+           "query's heads must be a multiple of ", key_name, "'s, got ", heads, " and ", kv_heads);
   if (!sinks) return;
   TQ_CHECK(sinks->dim() == 1 && sinks->size(0) == heads, "sinks must have shape (", heads,
            ",), one for each query head; got ", shape_text(sinks->sizes()));

@@ -30,11 +30,21 @@ constexpr const char* kSchemas[] = {
     "paged_attention(Tensor query, Tensor key_pool, Tensor value_pool, str key_format, "
     "str value_format, Tensor block_table, Tensor query_starts, Tensor key_lengths, "
     "Tensor? sinks, float scale, float softcap, int window, Tensor? key_mask=None, "
-    "Tensor? logit_offsets=None) -> (Tensor, Tensor)",
+    "Tensor? logit_offsets=None, int output_rotation=0) -> (Tensor, Tensor)",
     "kv_write(Tensor(a!) cache, Tensor rows, str format) -> ()",
     "kv_write_slots(Tensor(a!) pool, Tensor rows, Tensor slots, str format) -> ()",
     "kv_read(Tensor cache, str format, ScalarType dtype) -> Tensor",
     "hadamard(Tensor x, int block) -> Tensor",
+    "add_norm(Tensor x, Tensor? update, Tensor? update_weight, float update_eps, Tensor? weight, "
+    "float eps, float offset, float scale) -> (Tensor, Tensor)",
+    "rope(Tensor qkv, Tensor cos, Tensor sin, int heads, int kv_heads, Tensor? query_weight, "
+    "Tensor? key_weight, float eps, float offset) -> (Tensor, Tensor, Tensor)",
+    "rope_write(Tensor qkv, Tensor cos, Tensor sin, int heads, int kv_heads, Tensor? query_weight, "
+    "Tensor? key_weight, float eps, float offset, Tensor(a!) key_pool, Tensor(b!) value_pool, "
+    "Tensor slots, str key_format, str value_format, Tensor? balance, int key_rotation, "
+    "int value_rotation, bool with_offsets) -> (Tensor, Tensor)",
+    "route(Tensor x, Tensor norm_weight, float eps, float offset, Tensor router_weight, int top_k, "
+    "bool normalize, Tensor? shared_gate) -> (Tensor, Tensor, Tensor, Tensor)",
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 // these.
 #include "common/attention_calls.h"
 #include "common/kv_calls.h"
+#include "common/layer_calls.h"
 #include "common/moe_calls.h"
 #include "common/weight_calls.h"
 #include "cpu/binding.h"
@@ -45,6 +46,10 @@ STABLE_TORCH_LIBRARY_IMPL(_torchqkern_checks, CompositeExplicitAutograd, m) {
   m.impl("kv_write_slots", kCheckOnly<check_kv_write_slots>);
   m.impl("kv_read", kCheckOnly<check_kv_read>);
   m.impl("hadamard", kCheckOnly<check_hadamard>);
+  m.impl("add_norm", kCheckOnly<check_add_norm>);
+  m.impl("rope", kCheckOnly<check_rope>);
+  m.impl("rope_write", kCheckOnly<check_rope_write>);
+  m.impl("route", kCheckOnly<check_route>);
 }
 
 }  // namespace tq

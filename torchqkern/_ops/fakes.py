@@ -30,7 +30,7 @@ def _example(sizes: tuple[Any, ...]) -> list[Any]:
     return [size.node.hint if isinstance(size, SymInt) else size for size in sizes]
 
 
-def _check(name: str, arguments: tuple[Any, ...]) -> None:
+def check(name: str, arguments: tuple[Any, ...]) -> None:
     stand_ins = list(arguments)
     for i, t in enumerate(arguments):
         if isinstance(t, Tensor):
@@ -50,7 +50,7 @@ def _fake(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(results: Callable[..., Any]) -> Callable[..., Any]:
         @register_fake(f"torchqkern::{name}", lib=LIBRARY)
         def kernel(*arguments: Any) -> Any:
-            _check(name, arguments)
+            check(name, arguments)
             return results(*arguments)
 
         return results
@@ -134,3 +134,36 @@ def _write(*_: Any) -> None:
 @_fake("kv_read")
 def _kv_read(cache: Tensor, format: str, dtype: torch.dtype) -> Tensor:
     return cache.new_empty((*cache.shape[:-1], head_dim(cache, format)), dtype=dtype)
+
+
+def _if(is_wanted: bool, result: Tensor) -> Tensor:
+    return result if is_wanted else result.new_empty(0)
+
+
+@_fake("add_norm")
+def _add_norm(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    update, _, _, weight = rest[:4]
+    return tuple(_if(cause is not None, x.new_empty(x.shape)) for cause in (update, weight))
+
+
+@_fake("rope")
+def _rope(
+    qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int, *_: Any
+) -> tuple[Tensor, ...]:
+    counts = heads, kv_heads, kv_heads
+    return tuple(qkv.new_empty((qkv.shape[0], n, qkv.shape[1] // sum(counts))) for n in counts)
+
+
+@_fake("rope_write")
+def _rope_write(qkv: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    rows, key_pool, key_format, with_offsets = (qkv.shape[0], rest[2]), rest[8], rest[11], rest[-1]
+    offsets = _if(with_offsets, qkv.new_empty(rows, dtype=torch.float32))
+    return qkv.new_empty((*rows, head_dim(key_pool, key_format))), offsets
+
+
+@_fake("route")
+def _route(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    top_k, _, shared_gate = rest[-3:]
+    ids, weights = (x.new_empty((x.shape[0], top_k), dtype=t) for t in (torch.int32, torch.float32))
+    shared = _if(shared_gate is not None, weights.new_empty(x.shape[0]))
+    return x.new_empty(x.shape), ids, weights, shared

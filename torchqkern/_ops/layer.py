@@ -11,34 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchqkern._formats import KV_BLOCK, KV_BLOCK_BYTES, KV_DTYPES
-from torchqkern._ops import attention, autograd
+from torchqkern._backends.layout import head_dim
+from torchqkern._backends.schemas import checks
+from torchqkern._ops import attention, autograd, fakes
 from torchqkern._ops.library import LIBRARY
 from torchqkern.reference import layer as reference
-
-_ROPE = (
-    "Tensor qkv, Tensor cos, Tensor sin, int heads, int kv_heads, Tensor? query_weight, "
-    "Tensor? key_weight, float eps, float offset"
-)
-LIBRARY.define(
-    "add_norm(Tensor x, Tensor? update, Tensor? update_weight, float update_eps, Tensor? weight, "
-    "float eps, float offset, float scale) -> (Tensor, Tensor)"
-)
-LIBRARY.define(f"rope({_ROPE}) -> (Tensor, Tensor, Tensor)")
-LIBRARY.define(
-    f"rope_write({_ROPE}, Tensor(a!) key_pool, Tensor(b!) value_pool, Tensor slots, "
-    "str key_format, str value_format, Tensor? balance, int key_rotation, int value_rotation, "
-    "bool with_offsets) -> (Tensor, Tensor)"
-)
-LIBRARY.define(
-    "route(Tensor x, Tensor norm_weight, float eps, float offset, Tensor router_weight, int top_k, "
-    "bool normalize, Tensor? shared_gate) -> (Tensor, Tensor, Tensor, Tensor)"
-)
-
-
-def head_dim(stored: Tensor, format: str) -> int:
-    width = stored.shape[-1]
-    return width if format in KV_DTYPES else width // KV_BLOCK_BYTES[format] * KV_BLOCK
 
 
 def _turned(x: Tensor, pool: Tensor, format: str, rotation: int) -> Tensor:
@@ -59,16 +36,20 @@ def _rope_write(*arguments: Any) -> tuple[Tensor, Tensor]:
     return q.to(arguments[0].dtype).contiguous(), offsets
 
 
-def _register(name: str, composite: Callable[..., Any]) -> Callable[..., Any]:
-    def kernel(*arguments: Any) -> Any:
+def register(name: str, composite: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives an op its composite form, and returns its shortcut."""
+
+    def checked(check: Callable[..., None], *arguments: Any) -> Any:
+        check(*arguments)
         with torch._C._DisableAutocast():
             return composite(*arguments)
 
-    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    return autograd.register(name, kernel)
+    LIBRARY.impl(name, partial(checked, getattr(checks, name).default), "CompositeExplicitAutograd")
+    # A call that wants a gradient may be traced.
+    return autograd.register(name, partial(checked, lambda *given: fakes.check(name, given)))
 
 
-add_norm = _register("add_norm", partial(reference.add_norm, wide=torch.float32))
-rope = _register("rope", partial(reference.rope, wide=torch.float32))
-rope_write = _register("rope_write", _rope_write)
-route = _register("route", partial(reference.route, wide=torch.float32))
+add_norm = register("add_norm", partial(reference.add_norm, wide=torch.float32))
+rope = register("rope", partial(reference.rope, wide=torch.float32))
+rope_write = register("rope_write", _rope_write)
+route = register("route", partial(reference.route, wide=torch.float32))

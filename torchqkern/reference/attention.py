@@ -127,9 +127,10 @@ def paged_attention(
     window: int,
     key_mask: Tensor | None = None,
     logit_offsets: Tensor | None = None,
+    output_rotation: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Each sequence's queries, its newest positions, against the blocks in its row of the table."""
-    output = kv_read(value_pool[:1, :1, :1], value_format, query.dtype)
+    output = kv_read(value_pool[:1, :1, :1], value_format, torch.float64)
     output = output.new_empty((*query.shape[:2], output.shape[-1]))
     logsumexp = query.new_empty(
         query.shape[:2], dtype=torch.promote_types(query.dtype, torch.float)
@@ -141,9 +142,9 @@ def paged_attention(
             pool[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
             for pool in (key_pool, value_pool)
         )
-        operands = query[own].transpose(0, 1)[None], key, value, key_format, value_format
+        operands = query[own].double().transpose(0, 1)[None], key, value, key_format, value_format
         mask = None if key_mask is None else key_mask[n, :length]
         offsets = None if logit_offsets is None else logit_offsets[own].T[None]
         results = attention(*operands, mask, sinks, scale, softcap, "lower_right", window, offsets)
         output[own], logsumexp[own] = (result[0].transpose(0, 1) for result in results)
-    return output, logsumexp
+    return hadamard(output, max(output_rotation, 1)).to(query.dtype), logsumexp

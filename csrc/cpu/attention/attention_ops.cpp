@@ -32,7 +32,8 @@ std::tuple<Tensor, Tensor> run(const AttentionCall& call, std::span<const Sequen
   const std::vector<float> sinks = read_sinks(call);
   const MaskView& mask = call.mask;
   const DenseOptional offsets(call.logit_offsets);
-  const Tensor output = allocate(call.output_shape(), call.query.scalar_type());
+  const Tensor output = allocate(
+      call.output_shape(), call.dtype == DType::f32 ? ScalarType::Float : call.query.scalar_type());
   const Tensor logsumexp = allocate(call.logsumexp_shape(), ScalarType::Float);
   attend(active_kernels(), torch_machine().threads,
          {.sequences = sequences,
@@ -104,12 +105,24 @@ std::vector<int64_t> read_pages(const Tensor& block_table, const Tensor& pool, i
   return table;
 }
 
-std::tuple<Tensor, Tensor> run_paged_attention(const PagedAttentionCall& call) {
-  const Tensor query = with_dense_rows(call.query);
+Tensor rotated(const Tensor& x, int block, ScalarType type) {
+  return run_kv_read({check_floats(x, "x"), block, type, parse_dtype(type, "dtype")});
+}
+
+// An output that is to be rotated stays in FP32 until then, and so needs a query of that type.
+std::tuple<Tensor, Tensor> run_paged_attention(PagedAttentionCall call) {
+  const bool rotates = call.output_rotation > 1;
+  const Tensor query = rotates && call.dtype != DType::f32
+                           ? rotated(call.query, 1, ScalarType::Float)
+                           : with_dense_rows(call.query);
+  call.dtype = parse_dtype(query.scalar_type(), "query");
   std::vector<Sequence> sequences = read_sequences(call, query);
   const std::vector<int64_t> pages =
       read_pages(call.block_table, call.key.tensor, call.window, sequences);
-  return run(call, sequences, {byte_stride(query, 1), byte_stride(query, 0)}, {1, query.size(1)});
+  auto [output, logsumexp] =
+      run(call, sequences, {byte_stride(query, 1), byte_stride(query, 0)}, {1, query.size(1)});
+  if (rotates) output = rotated(output, call.output_rotation, call.query.scalar_type());
+  return {output, logsumexp};
 }
 
 }  // namespace

@@ -20,6 +20,7 @@ inline StridedRows strided(const Tensor& t, const KvRows& rows) {
 
 std::tuple<Tensor, Tensor> run_attention(const AttentionCall& call);
 void run_kv_write(const KvWriteCall& call);
+Tensor run_kv_read(const KvReadCall& call);
 
 // These take their schemas' arguments, on the CPU.
 inline constexpr auto attention_op = Checked<check_attention, run_attention>::call;

@@ -42,6 +42,8 @@ void run_kv_write_slots(const KvWriteSlotsCall& call) {
   write(call.rows, destination);
 }
 
+}  // namespace
+
 Tensor run_kv_read(const KvReadCall& call) {
   const Tensor source = with_dense_rows(call.source.tensor);
   const Tensor out = allocate(call.result_shape(), call.type);
@@ -49,8 +51,6 @@ Tensor run_kv_read(const KvReadCall& call) {
             static_cast<uint8_t*>(out.mutable_data_ptr()), call.dtype);
   return out;
 }
-
-}  // namespace
 
 void run_kv_write(const KvWriteCall& call) { write(call.rows, writable(call.cache)); }
 

@@ -159,14 +159,17 @@ def attention(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def paged_attention(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    sinks, scale, softcap, window, key_mask, offsets = rest[7:]
+    sinks, scale, softcap, window, key_mask, offsets, rotation = rest[7:]
     if key_mask is not None:
         key_mask = key_mask[:, None, None].expand(-1, query.shape[1], len(query), -1)
     pool, paging = rest[0], (rest[4], rest[5].contiguous(), rest[6].contiguous())
     capacity = paged_capacity(paging[0], pool, key_mask)
     CheckPaging().run(*paging, PagedSizes(len(query), capacity, window, pool.shape[2], len(pool)))
     options = Logits(scale, softcap, "lower_right", window)
-    return _attend(query, rest[:4], key_mask, sinks, paging, options, offsets)
+    # Before its rotation, an output can be larger than FP16 holds.
+    wide = query.float() if rotation and query.dtype == torch.float16 else query
+    out, logsumexp = _attend(wide, rest[:4], key_mask, sinks, paging, options, offsets)
+    return hadamard(out, rotation).to(query.dtype) if rotation else out, logsumexp
 
 
 def kv_write(cache: Tensor, rows: Tensor, format: str) -> None:
