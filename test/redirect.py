@@ -2,6 +2,7 @@
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
@@ -16,15 +17,28 @@ def device_ops():
     }
 
 
+def tensors_in(arguments):
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+
+
+def has_kernel(name, key):
+    """For this very dispatch key: a composite form does not count."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
 def copy_written(op, arguments, moved):
     """Brings back what `op` wrote to its moved arguments."""
     for formal, original, copy in zip(op._schema.arguments, arguments, moved, strict=False):
         if formal.alias_info and formal.alias_info.is_write:
-            original.copy_(copy)
+            for target, source in zip(tensors_in(original), tensors_in(copy), strict=True):
+                target.copy_(source)
 
 
 class Redirect(TorchDispatchMode):
-    """Within it, `run(op, *arguments)` computes those ops."""
+    """Within it, `run(op, *arguments)` computes those ops.
+
+    Where it gives NotImplemented, the op's composite form runs, and sends its ops there in turn.
+    """
 
     def __init__(self, run):
         super().__init__()
@@ -33,9 +47,11 @@ class Redirect(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if set(types) - {torch.Tensor}:  # a QuantTensor first becomes plain tensors
             return NotImplemented
-        if op in self.ops and args[0].is_cpu:
-            return self.run(op, *args)
+        if op in self.ops and tensors_in(args)[0].is_cpu:
+            result = self.run(op, *args)
+            if result is not NotImplemented:
+                return result
         if op.namespace == "torchqkern" and op.has_kernel_for_dispatch_key(_COMPOSITE):
-            with self:  # a backward pass, which calls other ops
+            with self:  # it calls other ops, as a backward pass does
                 return op._op_dk(_COMPOSITE, *args)
         return op(*args, **kwargs or {})

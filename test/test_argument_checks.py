@@ -36,6 +36,8 @@ def sound_calls():
     ffn = x, ids, ids.float(), *stack[:3] * 3, *biases, 64
     mask, query = torch.ones(4, 3, 5), torch.ones(2, 4, 3, 64)
     seen = torch.ones(2, 8, dtype=torch.bool)
+    rope = x, x[:, :4], x[:, :4], 4, 2, x[0, :8], x[0, :8], 1e-5, 0.0
+    pools, balance = (random_canonical("q8_0", 2, 2, 5, 32)[0], cache[1]), torch.ones(3, 2, 16)
     return [
         ("quantize", torch.ones(4, 64), "q4_0"),
         ("pack", torch.ones(4, 36, dtype=torch.uint8), "q4_0", 64),
@@ -59,11 +61,27 @@ def sound_calls():
             2,
             seen,
             torch.ones(3, 4),
+            4,
         ),
         ("kv_write", cache[0][:, :, 1:4], torch.ones(2, 2, 3, 64), "q8_0"),
         ("kv_write_slots", cache[1], torch.ones(2, 2, 8), torch.tensor([0, 9]), "f16"),
         ("kv_read", cache[0], "q8_0", torch.float32),
         ("hadamard", x, 32),
+        ("add_norm", x, x, x[0], 1e-5, x[0], 1e-6, 1.0, 0.5),
+        ("rope", *rope),
+        (
+            "rope_write",
+            *rope,
+            *pools,
+            torch.tensor([4, -1, 0]),
+            "q8_0",
+            "f16",
+            balance,
+            32,
+            4,
+            True,
+        ),
+        ("route", x, x[0], 1e-5, 0.0, torch.ones(5, 64).half(), 2, True, x[:1]),
     ]
 
 
@@ -119,7 +137,7 @@ def test_each_argument_in_turn(call):
                 if ABOUT_CONTENTS.match(str(error)):
                     continue
                 assert error_of(op, *on("meta", changed)) == f"RuntimeError: {error}"
-                if name != "quantize":
+                if name in KERNELS:
                     assert error_of(KERNELS[name], *changed) == f"RuntimeError: {error}"
                 refused += 1
             else:

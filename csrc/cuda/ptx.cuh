@@ -177,6 +177,35 @@ TQ_PTX void prefetch_to_l2(const void* global, int bytes) {
   }
 }
 
+// A load of global memory that will not be read again, so the caches drop it first.
+template <class T>
+TQ_PTX T load_once(const T* global) {
+  return __ldcs(global);
+}
+
+// ---- A word of global memory that other blocks change meanwhile
+
+TQ_PTX uint64_t load_current(const uint64_t* word) {
+  uint64_t value;
+  asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+TQ_PTX void swap_if_equal(uint64_t* word, uint64_t expected, uint64_t value) {
+  asm volatile("atom.relaxed.gpu.cas.b64 %0, [%1], %0, %2;"
+               : "+l"(expected)
+               : "l"(word), "l"(value)
+               : "memory");
+}
+
+// Adds one, and gives the value before. It releases and acquires: what a block wrote before a
+// barrier and then this, another block sees after its own later count and then a barrier.
+TQ_PTX uint64_t count_in_order(uint64_t* word) {
+  uint64_t before;
+  asm volatile("atom.acq_rel.gpu.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(word) : "memory");
+  return before;
+}
+
 // ---- cp.async, ldmatrix and mma.sync
 
 // Starts copying 16 bytes or, if not `present`, zeros: `global` is then not read, and may be any

@@ -51,6 +51,7 @@ void land_box(uint8_t* shared, const CUtensorMap& map, uint64_t first_row, uint6
 
 void prefetch_to_l2(const void* global, int bytes) {
   require((reinterpret_cast<uintptr_t>(global) | bytes) % 16 == 0, "a misaligned prefetch");
+  if (is_memory_hidden()) return;
   static_cast<void>(char(static_cast<const volatile char*>(global)[bytes - 1]));  // must be mapped
 }
 

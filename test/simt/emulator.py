@@ -1,14 +1,18 @@
 """Builds the shipped CUDA source for the CPU, and runs it on an imagined GPU. See machine.h."""
 
+import ctypes
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
 import pytest
 import torch
-from redirect import copy_written, device_ops
+from redirect import Redirect, copy_written, device_ops, has_kernel, tensors_in
+from simt.launches import Launch, TorchLaunches
 from support import DTYPES, LARGEST_GUARDED, before_guard_page
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from tools import native_build
@@ -109,6 +113,7 @@ class Emulator(Gpu):
         for op in device_ops():
             self._schemas.define(str(op._schema).removeprefix("torchqkern::"))
         super().__init__(path)
+        self._launches = None
 
     def use(self, gpu, seed=0, removed_site="", scratch_budget=1 << 29):
         spec = GPUS[gpu]
@@ -123,12 +128,51 @@ class Emulator(Gpu):
     def move(self, tensor):
         return before_guard_page(tensor) if tensor.nbytes <= LARGEST_GUARDED else tensor
 
-    def run(self, op, *args):
+    @contextmanager
+    def launches(self, ready=()):
+        """Sends ops here, and gives a list that gets each Launch, those of torch's own ops too.
+
+        A kernel that starts early must not touch a tensor of its call before it has waited, but for
+        the arguments that `ready` names.
+        """
+        self._launches, self._ready = [], ready
+        self.call("simt_watch_launches", 1)
         try:
-            results = getattr(torch.ops.simt, op._opname)(*args)
+            with TorchLaunches(self._launches.append), Redirect(self.op):
+                yield self._launches
+        finally:
+            self._launches = None
+            self.call("simt_watch_launches", 0)
+
+    def op(self, op, *args):
+        if not has_kernel(f"simt::{op._opname}", "CPU"):
+            return NotImplemented
+        with _disable_current_modes():  # to move the tensors is no work of the op's
+            return super().op(op, *args)
+
+    def run(self, op, *args):
+        own = getattr(torch.ops.simt, op._opname).default
+        try:
+            results = own(*args) if self._launches is None else self._run_watched(own, *args)
             return tree_map_only(torch.Tensor, torch.clone, results)
         finally:
             self.call("simt_free_all")
+
+    def _run_watched(self, op, *args):
+        def note(*of_torch):
+            kinds = self.call("simt_launches").split()
+            self._launches += [*(Launch(op._opname, kind) for kind in kinds), *of_torch]
+
+        for formal, argument in zip(op._schema.arguments, args, strict=False):
+            for tensor in tensors_in(argument) if formal.name not in self._ready else []:
+                memory = tensor.untyped_storage()
+                if tensor.numel() and memory.nbytes() <= LARGEST_GUARDED:
+                    self.call("simt_add_input", ctypes.c_void_p(memory.data_ptr()), memory.nbytes())
+        try:
+            with TorchLaunches(note):  # the copies that a binding makes
+                return op._op_dk(torch._C.DispatchKey.CPU, *args)
+        finally:
+            note()
 
 
 @cache

@@ -1,24 +1,8 @@
-// What emulator.py calls. It takes the place of device.cu, and of the GPU's memory.
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <cstring>
+// What emulator.py calls. It takes the place of device.cu.
+#include <utility>
 
 #include "cuda/hooks.h"
 #include "machine.h"
-
-namespace {
-std::vector<std::pair<void*, size_t>> mappings;
-}
-
-void* simt::allocate(int64_t bytes) {
-  const int64_t page = getpagesize(), size = tq::cuda::round_up(bytes, page);
-  auto* start = static_cast<char*>(
-      mmap(nullptr, size + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-  if (start == MAP_FAILED || mprotect(start + size, page, PROT_NONE)) throw std::bad_alloc();
-  mappings.emplace_back(start, size + page);
-  return std::memset(start + size - bytes, kPoison, bytes);
-}
 
 namespace tq::cuda {
 
@@ -41,10 +25,14 @@ TQ_EXPORT const char* simt_sites() {
   });
 }
 
-TQ_EXPORT const char* simt_free_all() {
-  for (const auto& [start, bytes] : mappings) munmap(start, bytes);
-  mappings.clear();
+TQ_EXPORT const char* simt_watch_launches(int watches) {
+  simt::settings.watches_launches = watches;
   return "";
+}
+
+// Those since the last call.
+TQ_EXPORT const char* simt_launches() {
+  return answer([](std::ostream& out) { out << std::exchange(simt::settings.launches, {}); });
 }
 
 }  // namespace tq::cuda

@@ -72,6 +72,8 @@ void resume(Fiber& fiber) {
 }
 
 [[noreturn]] void give_up(const char* reason) {
+  show_memory();
+  land_delayed_writes();
   fibers.clear();  // they stand in the middle of a kernel
   throw std::runtime_error(reason);
 }
@@ -118,12 +120,17 @@ void run_cluster(unsigned first_block, std::mt19937& random) {
 
   std::vector<int> order(warps.size());
   std::iota(order.begin(), order.end(), 0);
+  if (running->starts_early && settings.watches_launches) hide_memory();
   while (std::ranges::any_of(blocks, [](const Block& block) { return block.running > 0; })) {
     std::ranges::shuffle(order, random);
     if (std::ranges::none_of(order, [&](int warp) { return run_warp(warp, random); })) {
-      give_up("deadlock");
+      if (!is_memory_hidden()) give_up("deadlock");
+      show_memory();
+      ++earlier_kernels_ended;
     }
   }
+  show_memory();
+  delay_unreleased_writes();
 }
 
 }  // namespace
@@ -136,6 +143,7 @@ void run(const Launch& launch) {
   std::iota(clusters.begin(), clusters.end(), 0);
   std::ranges::shuffle(clusters, random);
   for (unsigned index : clusters) run_cluster(index * launch.cluster_size, random);
+  land_delayed_writes();
 }
 
 Thread& self() { return current->thread; }

@@ -99,11 +99,29 @@ struct Settings {
   std::string removed_site;     // "folder/file:line", to be run as if it were not there
   std::set<std::string> sites;  // all that were reached
   int64_t scratch_budget;
+  bool watches_launches = false;
+  std::string launches;  // a word for each, while they are watched
 };
 extern Settings settings;
 
+inline void note_launch(const char* kind) {
+  if (settings.watches_launches) settings.launches.append(kind).append(" ");
+}
+
 // Poisoned memory that ends at a guard page. It lasts until simt_free_all.
 void* allocate(int64_t bytes);
+
+// While launches are watched, a kernel that starts early runs as far as it can with the call's
+// tensors hidden, as if the kernel ahead were still writing them. To touch one is a fault.
+void hide_memory();
+void show_memory();
+bool is_memory_hidden();
+inline uint64_t earlier_kernels_ended;
+
+// While a site is removed, what a block writes after its last release is seen by no other block.
+void mark_release();
+void delay_unreleased_writes();
+void land_delayed_writes();
 
 // Throws std::runtime_error on a fault or a deadlock.
 void run(const Launch& launch);

@@ -21,6 +21,7 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const void* kernel,
       (config.numAttrs > 0 && settings.device.level < Level::sm90)) {
     return cudaErrorInvalidValue;
   }
+  note_launch(launch.starts_early ? "early" : "kernel");
   run(launch);
   return cudaSuccess;
 }
@@ -43,7 +44,9 @@ void sync_cluster(Site site) {
 }
 
 void wait_for_earlier_kernels(Site site) {
-  if (!is_removed(site)) self().may_touch_global = true;
+  if (is_removed(site)) return;
+  if (is_memory_hidden()) wait_for_change(earlier_kernels_ended);
+  self().may_touch_global = true;
 }
 
 }  // namespace tq::cuda::ptx

@@ -5,6 +5,7 @@ here. They are slow, and expand the whole weight.
 """
 
 from torchqkern.reference.attention import attention, hadamard, kv_read, paged_attention
+from torchqkern.reference.fused import fused_linear, fused_moe_ffn
 from torchqkern.reference.layer import add_norm, rope, route, rows_to_store
 from torchqkern.reference.moe import moe_ffn, moe_matmul
 from torchqkern.reference.ops import dequantize, embedding, linear, quantize
@@ -14,6 +15,8 @@ __all__ = [
     "attention",
     "dequantize",
     "embedding",
+    "fused_linear",
+    "fused_moe_ffn",
     "hadamard",
     "kv_read",
     "linear",

@@ -55,6 +55,11 @@ std::tuple<Tensor, Tensor> run(const AttentionCall& call, int64_t sequences, int
           .output = write(output),
           .logsumexp = write<float>(logsumexp),
           .logit_offsets = static_cast<const float*>(space.dense(call.logit_offsets))});
+  if (call.output_rotation > 1) {
+    StridedRows all{write(output), float_format(call.dtype).id, call.value.dim};
+    all.add_axis(rows, call.value.dim * size_of(call.dtype));
+    hadamard(space.queue(), all, call.output_rotation, write(output));
+  }
   return {output, logsumexp};
 }
 

@@ -39,7 +39,7 @@ inline uint32_t atomicOr(uint32_t* word, uint32_t bits) {
 }
 
 using cudaStream_t = void*;
-enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
+enum cudaError_t : int { cudaSuccess, cudaErrorInvalidValue };
 enum { cudaEnableDefault, cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum { cudaLaunchAttributeClusterDimension, cudaLaunchAttributeProgrammaticStreamSerialization };
 
@@ -65,6 +65,7 @@ inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
 
 inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
+  simt::note_launch("memset");
   std::memset(data, value, bytes);
   return cudaSuccess;
 }
@@ -77,6 +78,7 @@ inline cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function
 namespace simt {
 // By kernel and device index.
 inline std::map<std::pair<const void*, int>, int> shared_allowances;
+inline std::vector<std::function<void()>>* held_work;  // while set, launches wait here
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
                    std::function<void()> body);
 }  // namespace simt
@@ -90,5 +92,13 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Arguments), int, int bytes) {
 template <class Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Arguments),
                                const Arguments& arguments) {
+  if (simt::held_work) {
+    std::vector<cudaLaunchAttribute> attributes(config->attrs, config->attrs + config->numAttrs);
+    simt::held_work->push_back([=, copy = *config]() mutable {
+      copy.attrs = attributes.data();
+      cudaLaunchKernelEx(&copy, kernel, arguments);
+    });
+    return cudaSuccess;
+  }
   return simt::launch(*config, reinterpret_cast<void*>(kernel), [&] { kernel(arguments); });
 }

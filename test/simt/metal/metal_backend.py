@@ -9,7 +9,7 @@ from unittest.mock import patch
 import metal_emulator
 import pytest
 import torch
-from redirect import Redirect, copy_written
+from redirect import Redirect, copy_written, has_kernel
 from torch.utils._pytree import tree_map_only
 
 from torchqkern._backends.mps import trust
@@ -25,6 +25,8 @@ def _on_gpu(tensor):
 
 
 def run(op, *args):
+    if not has_kernel(op.name(), "MPS"):
+        return NotImplemented
     if not ON_A_MAC:
         results = op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.MPS), *args)
         metal_emulator.synchronize()

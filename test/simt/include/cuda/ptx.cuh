@@ -70,6 +70,22 @@ T* in_block(T* pointer, int rank) {
 void wait_for_earlier_kernels(Site site = {});
 inline void let_next_kernel_start() {}
 void prefetch_to_l2(const void* global, int bytes);
+template <class T>
+T load_once(const T* global) {
+  simt::require(simt::self().may_touch_global, "a read before the earlier kernel has ended");
+  return *global;
+}
+
+// A fiber is never interrupted.
+inline uint64_t load_current(const uint64_t* word) { return load_once(word); }
+inline void swap_if_equal(uint64_t* word, uint64_t expected, uint64_t value) {
+  if (*word == expected) *word = value;
+}
+inline uint64_t count_in_order(uint64_t* word) {
+  const uint64_t before = (*word)++;
+  simt::mark_release();
+  return before;
+}
 
 void copy_first_bytes_async(void* shared, const void* global, int bytes);
 inline void copy_async(void* shared, const void* global, bool present = true) {
