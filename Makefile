@@ -19,12 +19,13 @@ CUDA_WISH = TORCHQKERN_CUDA=$${TORCHQKERN_CUDA-$$($(PYTHON) -c \
 NATIVE_SOURCES = $(shell find csrc test benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' \
 	-o -name '*.cuh' -o -name '*.metal' -o -name metal_stdlib)
 
-# test-quick leaves out what builds an emulator, downloads, compiles a graph, or is mostly other
-# processes.
+# test-quick leaves out what builds an emulator, downloads, compiles a graph or is mostly other
+# processes, and the longest files of a layer that has others.
 SLOW_TESTS := gpu mps native test_quantize_sanitized.py test_benchmarks.py test_demo.py test_docs.py \
-	cli/test_cli.py distributed/test_two_ranks.py
-QUICK = -n 2 --dist loadfile -m 'not emulated and not download' -k 'not compile and not inductor' \
-	$(addprefix --ignore test/,$(SLOW_TESTS))
+	cli/test_cli.py distributed/test_two_ranks.py weights/test_processes.py \
+	hf/test_hf_adapters.py hf/test_hf_saving.py
+QUICK = -n 2 --dist loadfile -m 'not emulated and not download' \
+	-k 'not (compile or inductor or portable or is_patched)' $(addprefix --ignore test/,$(SLOW_TESTS))
 
 .PHONY: help demo test test-quick lint bench dist check-install build dev clean
 .NOTPARALLEL:
