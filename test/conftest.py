@@ -48,6 +48,18 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(_is_taken, items)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On a machine with a T4, any test is skipped once a product in BF16 is refused."""
+    try:
+        return (yield)
+    except RuntimeError as error:
+        is_refusal = "cuda" in DEVICES and "x is bfloat16, which needs" in str(error)
+        if is_refusal and torch.bfloat16 not in emulator.RealGpu().dtypes():
+            pytest.skip("this GPU has no BF16")
+        raise
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
@@ -73,10 +85,8 @@ def backend(_chosen_backend, skip_unless_dtype_in):
 
 
 @pytest.fixture(params=DEVICES)
-def device(request, skip_unless_dtype_in):
+def device(request):
     """For what depends on where tensors lie: the CPU on its best instruction set, and CUDA."""
-    if request.param == "cuda":
-        skip_unless_dtype_in(emulator.RealGpu().dtypes())
     return torch.empty(0, device=request.param).device
 
 
