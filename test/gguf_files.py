@@ -6,7 +6,7 @@ Tensor names come from the `gguf` package's map, and so not from the loader's.
 import gguf
 import torch
 from gguf import GGMLQuantizationType as Type
-from transformers import AutoConfig, AutoModelForCausalLM
+from tiny_models import tiny_model
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from torchqkern._backends.samples import sample_canonical
@@ -42,20 +42,11 @@ TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% end
 
 
 def small_model(model_type="llama", **options):
-    """In FP32, with weights large enough that every part of the model shows in the logits."""
-    sizes = {"vocab_size": len(TOKENS), "hidden_size": 64, "intermediate_size": 96}
-    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-    sizes |= {"max_position_embeddings": 512, "rms_norm_eps": 1e-3}
-    sizes |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    config = AutoConfig.for_model(model_type, **sizes | MODELS[model_type][1] | options)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    with torch.no_grad():
-        for name, p in model.named_parameters():
-            if p.dim() == 1:
-                p.add_(torch.randn_like(p), alpha=0.3)
-            else:
-                p.normal_(std=p.shape[-1] ** -0.5 * (2 if "q_proj" in name else 1))
-    return model
+    """A tiny model that fits TOKENS, with the options that its GGUF file must carry."""
+    own = {"vocab_size": len(TOKENS), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    own |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": None}
+    own |= {"max_position_embeddings": 512, "rms_norm_eps": 1e-3, "attn_implementation": "eager"}
+    return tiny_model(model_type, **own | MODELS[model_type][1] | options)
 
 
 def _rope_metadata(config):

@@ -39,14 +39,17 @@ def _no_grad():
         yield
 
 
-def build(config, implementation, kind=transformers.AutoModelForCausalLM):
+def bare_model(config, implementation):
     torch.manual_seed(0)
-    return kind.from_config(copy.deepcopy(config), attn_implementation=implementation).eval()
+    config = copy.deepcopy(config)
+    return transformers.AutoModel.from_config(config, attn_implementation=implementation).eval()
 
 
-def small_model(name, implementation="torchqkern", **changes):
-    config = transformers.AutoConfig.for_model(name, **SIZES | MODELS.get(name, {}) | changes)
-    model = build(config, implementation)
+def model_of(name, implementation="torchqkern", **changes):
+    """With the same weights for either implementation."""
+    torch.manual_seed(0)
+    options = SIZES | MODELS.get(name, {}) | changes
+    model = tiny_model(name, attn_implementation=implementation, **options)
     for key, parameter in model.named_parameters():
         if key.endswith("sinks"):
             parameter.data.normal_(1, 2)
@@ -54,7 +57,7 @@ def small_model(name, implementation="torchqkern", **changes):
 
 
 def pair(name, **changes):
-    return small_model(name, **changes), small_model(name, "eager", **changes)
+    return model_of(name, **changes), model_of(name, "eager", **changes)
 
 
 def prompts(padding=(0, 7), length=11):
@@ -96,7 +99,7 @@ def test_generate_with_left_padding_matches_eager(name, make_cache, beams):
 
 
 def test_gemma2_with_large_logits_matches_eager(isa):
-    (model, eager), uncapped = pair("gemma2"), small_model("gemma2", attn_logit_softcapping=None)
+    (model, eager), uncapped = pair("gemma2"), model_of("gemma2", attn_logit_softcapping=None)
     for each in (model, eager, uncapped):
         for layer in each.model.layers:
             layer.self_attn.q_proj.weight *= 8
@@ -143,7 +146,7 @@ def test_assisted_decoding_gives_the_greedy_tokens(name, method):
     inputs["input_ids"] = inputs["input_ids"][:, :4].repeat(1, 3)[:, :11]
     options = {"prompt_lookup_num_tokens": 4}
     if method == "assistant":
-        options = {"assistant_model": small_model(name)}
+        options = {"assistant_model": model_of(name)}
         options["assistant_model"].lm_head.weight += 0.04 * torch.randn(97, 64)
         options["assistant_model"].generation_config.assistant_confidence_threshold = 0.0
         options["assistant_model"].generation_config.num_assistant_tokens = WINDOW + 2
@@ -168,7 +171,7 @@ def test_a_recording_cache_crops_back_over_several_steps():
 
 
 def test_sliding_layers_hold_only_their_window():
-    model = small_model("gemma2")
+    model = model_of("gemma2")
     cache = hf.QuantCache(model.config, cache_4bit=True)
     generate(model, prompts((0,), 50), cache, 11)
     sliding, full = cache.layers
@@ -214,7 +217,7 @@ def test_packed_sequences_and_a_custom_mask(name):
 def test_causal_masks_windows_and_padding_are_never_built(monkeypatch):
     seen, attend = [], hf._attention.attend
     monkeypatch.setattr(hf._attention, "attend", lambda *a: seen.append(a) or attend(*a))
-    model = small_model("gemma2")
+    model = model_of("gemma2")
     model(**prompts())
     model(**prompts((0, 0)))
     masks = [(None if a[3] is None else tuple(a[3].shape), a[5], a[9]) for a in seen]
@@ -244,7 +247,7 @@ def test_training_gives_eagers_gradients():
 )
 def test_other_kinds_of_attention_match_eager(name, sizes):
     config = transformers.AutoConfig.for_model(name, **SIZES | sizes)
-    models = [build(config, each, transformers.AutoModel) for each in ("torchqkern", "eager")]
+    models = [bare_model(config, each) for each in ("torchqkern", "eager")]
     inputs = prompts()
     if name == "t5":
         inputs["decoder_input_ids"] = inputs["input_ids"].flip(0)
@@ -254,7 +257,7 @@ def test_other_kinds_of_attention_match_eager(name, sizes):
 @pytest.mark.parametrize("make_cache", [lambda model: None, hf.QuantCache], ids=["default", "ours"])
 def test_a_model_compiles_whole(make_cache):
     torch.compiler.reset()
-    model, inputs = small_model("gemma2"), prompts()
+    model, inputs = model_of("gemma2"), prompts()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     logits = [f(**inputs, cache=make_cache(model.config)).logits for f in (compiled, model)]
     assert relative_error(*logits) < 1e-5
@@ -264,8 +267,8 @@ def test_a_model_compiles_whole(make_cache):
 @pytest.mark.parametrize("kv_heads", [2, 4])
 @pytest.mark.parametrize("padding", [(0, 0), (0, 7)])
 def test_another_implementation_is_right_or_says_what_to_do(implementation, kv_heads, padding):
-    other = small_model("llama", implementation, num_key_value_heads=kv_heads)
-    model, inputs = small_model("llama", num_key_value_heads=kv_heads), prompts(padding)
+    other = model_of("llama", implementation, num_key_value_heads=kv_heads)
+    model, inputs = model_of("llama", num_key_value_heads=kv_heads), prompts(padding)
     assert_same_logits(other, model, inputs, cache=exact_cache(model))
 
     def run(model):
@@ -279,7 +282,7 @@ def test_another_implementation_is_right_or_says_what_to_do(implementation, kv_h
 
 
 def test_what_the_kernel_cannot_give_is_said():
-    model = small_model("llama")
+    model = model_of("llama")
     with pytest.warns(UserWarning, match="gives no attention weights"):
         model(**prompts(), output_attentions=True)
     with pytest.raises(NotImplementedError, match="LlamaAttention needs block-sparse attention"):
@@ -333,7 +336,7 @@ def test_a_large_bias_of_the_keys_costs_the_logits_nothing(options, is_fused):
 
 @pytest.mark.parametrize("earlier", [0, 9])
 def test_a_cache_that_an_interrupt_left_uneven_is_refused(earlier):
-    model, ids = small_model("gemma2"), prompts((0,))["input_ids"]
+    model, ids = model_of("gemma2"), prompts((0,))["input_ids"]
     cache = exact_cache(model)
     if earlier:
         model(ids[:, :earlier], cache=cache)
