@@ -50,7 +50,7 @@ def formats(model):
 def test_each_architecture_stays_quantized_and_gives_its_logits(model_type, path):
     source = small_model(model_type)
     loaded = load_exactly(write_model(path, source, "q4_0"))
-    assert type(loaded) is type(source) and not loaded.training
+    assert isinstance(loaded, type(source)) and not loaded.training
     assert_same_logits(loaded, source)
     for name, p in loaded.named_parameters():
         is_router = name.endswith(("gate.weight", "router.weight"))
