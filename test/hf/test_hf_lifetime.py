@@ -3,7 +3,9 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -59,17 +61,43 @@ def test_quantize_frees_the_float_weights_at_once():
     assert floats and all(weight() is None for weight in floats)
 
 
+@pytest.mark.usefixtures("no_collector")
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_model_that_nothing_names_can_be_saved(duplicate, tmp_path):
+def test_a_model_that_nothing_names_is_saved_and_then_freed(duplicate, tmp_path):
     model = quantized()
-    duplicate(model).save_pretrained(tmp_path)
+    copies = [duplicate(model)]
+    packed = weakref.ref(copies[0].lm_head.weight._packed)
+    copies.pop().save_pretrained(tmp_path)
+    assert packed() is None
     assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
+
+
+def test_layers_outside_transformers_cost_no_search(monkeypatch):
+    monkeypatch.delattr(gc, "get_referrers")
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32))
+    tq.quantize_(model, "q8_0")
+    model.append(tq.nn.QuantLinear(model[0].weight))
+    assert model[1].weight.format == "q8_0"
+
+
+def test_threads_quantize_parts_of_their_own_models():
+    def work(_):
+        model = tiny_model(num_hidden_layers=1)
+        tq.quantize_(model.model.layers[0].mlp, "q8_0")
+        return "save_pretrained" in vars(model)
+
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert all(pool.map(work, range(16)))
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def test_transformers_classes_stay_as_they_are():
     model = quantized()
-    assert isinstance(model, LlamaForCausalLM) and type(model).__name__ == "LlamaForCausalLM"
-    assert type(tiny_model()) is LlamaForCausalLM
+    assert type(model) is LlamaForCausalLM
     for cls in LlamaForCausalLM.__mro__:
         added = [getattr(value, "__module__", None) or "" for value in vars(cls).values()]
         assert not any(module.startswith("torchqkern") for module in added)

@@ -1,5 +1,7 @@
 """save_pretrained and from_pretrained for quantized models."""
 
+import copy
+import gc
 import json
 import os
 import pickle
@@ -18,7 +20,7 @@ from tiny_models import ARCHITECTURES, contents, formats, logits, tiny_model
 from transformers import AutoModel, AutoModelForCausalLM
 
 import torchqkern as tq
-from torchqkern.hf import load_gguf, mark_quantized_
+from torchqkern.hf import load_gguf, mark_quantized_, optimize_
 from torchqkern.nn._convert import hold
 from torchqkern.nn._module import frozen
 
@@ -68,7 +70,36 @@ def put_in_by_hand(model):
     attention.q_proj = tq.nn.QuantLinear(tq.quantize(attention.q_proj.weight, "q4_0"))
 
 
+def put_in_a_new_list(model):
+    model.model.layers = torch.nn.ModuleList(model.model.layers)
+    model.model.layers[0] = quantized("mixtral").model.layers[0]
+
+
+def put_in_a_new_head(model):
+    model.lm_head = torch.nn.Linear(64, 260, bias=False)
+    model.lm_head.weight = frozen(tq.quantize(model.lm_head.weight, "q8_0"))
+
+
+def quantize_through_another_model(model):
+    other = tiny_model("mixtral")
+    other.model.layers[1] = model.model.layers[1]
+    for layer in other.model.layers:
+        tq.quantize_(layer, "q4_0")
+
+
+def quantize_in_a_server(model):
+    gc.freeze()
+    try:
+        tq.quantize_(model.model.layers[0], "q4_0")
+    finally:
+        gc.unfreeze()
+
+
 PARTS = {
+    "a layer in a new list": put_in_a_new_list,
+    "the weight of a new head": put_in_a_new_head,
+    "a shared layer": quantize_through_another_model,
+    "a layer that the collector does not list": quantize_in_a_server,
     "the body": lambda model: tq.quantize_(model.model, "q4_0"),
     "a layer": lambda model: tq.quantize_(model.model.layers[1].mlp, "q4_0"),
     "the head": lambda model: tq.quantize_(model.lm_head, "q4_0"),
@@ -89,6 +120,12 @@ def test_a_model_that_is_quantized_in_part_or_from_outside_is_saved(part, tmp_pa
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
     PARTS[part](model)
     assert any(formats(assert_reloads(model, tmp_path)).values())
+
+
+def test_a_copy_that_is_quantized_in_part_is_saved(tmp_path):
+    model = copy.deepcopy(tiny_model())
+    tq.quantize_(model.model.layers[0].mlp, "q8_0")
+    assert_reloads(model, tmp_path)
 
 
 def test_the_body_of_a_quantized_model_is_saved(tmp_path):
@@ -133,6 +170,7 @@ def test_a_model_from_a_gguf_file_reloads(architecture, tmp_path):
     model = load_gguf(write_model(tmp_path / "model.gguf", small_model(architecture), format))
     model.save_pretrained(tmp_path / "saved")
     again = load(tmp_path / "saved", attn_implementation=model.config._attn_implementation)
+    optimize_(again)  # as load_gguf does
     assert formats(again) == formats(model)
     assert_same(logits(again), logits(model))
 

@@ -3,13 +3,14 @@
 import gc
 import sys
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
-# Models that a search has found. It has found those around them too, and need not run again.
-_found: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# By id, the models that were seen as they were built, or that a search has found.
+_known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 def base_class() -> Any:
@@ -29,24 +30,40 @@ def _with_subclasses(cls: type) -> set[type]:
     return {cls}.union(*map(_with_subclasses, type.__subclasses__(cls)))
 
 
+def remember(model: nn.Module) -> None:
+    _known[id(model)] = model
+
+
+def parts_of(module: nn.Module) -> Iterator[nn.Module]:
+    """As `modules()`, for a module that may be half built, or changing on another thread."""
+    parts, seen = [module], {id(module)}
+    for part in parts:
+        yield part
+        for child in list(vars(part).get("_modules", {}).values()):
+            if isinstance(child, nn.Module) and id(child) not in seen:
+                seen.add(id(child))
+                parts.append(child)
+
+
+def _known_around(module: nn.Module) -> list[Any]:
+    others = [m for ref in _known.valuerefs() if (m := ref()) is not None and m is not module]
+    return [model for model in others if any(part is module for part in parts_of(model))]
+
+
 def models_around(module: nn.Module) -> list[Any]:
-    """The models of which `module` is a part.
+    """The models of which `module` is a part. A module does not know its parents.
 
-    A module does not know its parents, so the garbage collector is asked for all living models.
+    A copy of a model, or one made before torchqkern was imported, is not known. The garbage
+    collector finds those, slowly, so it is asked only about a module that has transformers' mark.
     """
-
-    def holds(model: nn.Module) -> bool:
-        is_built = "_modules" in vars(model)
-        return is_built and model is not module and module in model.modules()
-
-    if base_class() is None:
-        return []
-    if around := list(filter(holds, _found)):
+    if around := _known_around(module):
         return around
-    living = gc.get_referrers(*_with_subclasses(base_class()))  # an instance refers to its class
-    around = [model for model in living if issubclass(type(model), base_class()) and holds(model)]
-    _found.update(inner for model in around for inner in models_in(model))
-    return around
+    if base_class() is None or not any("_is_hf_initialized" in vars(m) for m in parts_of(module)):
+        return []
+    for referrer in gc.get_referrers(*_with_subclasses(base_class())):
+        if issubclass(type(referrer), base_class()):  # an instance refers to its class
+            remember(referrer)
+    return _known_around(module)
 
 
 def heads_of(model: Any) -> set[nn.Module]:

@@ -1,23 +1,25 @@
 """save_pretrained for a transformers model that holds QuantTensors.
 
 transformers' own writes config.json over the folder's, and only then fails on the weights. Its
-hooks for quantizers run neither after saving nor when saving fails. So such a model takes a
-subclass of its class, with the same name and this method. A method kept in the model itself would
-be a cycle, and `del model` would free nothing.
+hooks for quantizers run neither after saving nor when saving fails. So such a model gets a
+method of its own.
 """
 
 import inspect
 import json
+import weakref
 from collections import Counter
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchqkern._stored import VERSION, to_plain
 from torchqkern._weights.tensor import QuantTensor
-from torchqkern.nn._hf_models import base_class, is_transformers, models_around
+from torchqkern.nn._hf_models import base_class, is_transformers, models_around, parts_of, remember
+from torchqkern.nn._module import QuantModule
+from torchqkern.nn._override import Override
 from torchqkern.nn._staging import staged
 
 METHOD = "torchqkern"
@@ -116,48 +118,56 @@ def _save(model: Any, save: Any, options: dict[str, Any]) -> None:
         vars(model).update(own)
 
 
-class _Saveable:
-    def save_pretrained(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """transformers' save_pretrained, with the weights as `torchqkern.to_plain` stores them.
+class SavePretrained(Override):
+    """transformers' save_pretrained, with the weights as `torchqkern.to_plain` stores them.
 
-        The files replace those in the folder only once all of them are written.
-        """
-        save = super().save_pretrained  # type: ignore[misc]
-        if _method_of(self) == METHOD or any(isinstance(p, QuantTensor) for p in self.parameters()):
-            return _save(self, save, _by_name(save, args, kwargs))
+    The files replace those in the folder only once all of them are written.
+    """
+
+    name = "save_pretrained"
+
+    def __init__(self, owner: Any) -> None:
+        # In `from_pretrained(...).save_pretrained(...)` the model dies before the call, so its
+        # attributes are held here. That is a cycle, which its death opens: `del model` frees them.
+        attributes, name = vars(owner), self.name
+        self.remains: tuple[type, dict[str, Any]] = type(owner), attributes
+        self.owner = weakref.ref(owner, lambda _: attributes.pop(name, None))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        SavePretrained.__init__(self, state["owner"])
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (model := self.owner()) is None:
+            cls, attributes = self.remains
+            model = object.__new__(cls)
+            vars(model).update(attributes)
+        save, weights = type(model).save_pretrained.__get__(model), model.parameters()
+        if _method_of(model) == METHOD or any(isinstance(p, QuantTensor) for p in weights):
+            return _save(model, save, _by_name(save, args, kwargs))
         return save(*args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """pickle finds a class by its name, and this one's leads to the model's first class."""
-        reduced = super().__reduce_ex__(max(protocol, 2))
-        cls = type(self)
-        return (_new, cls.__bases__[1:], *reduced[2:]) if _Saveable in cls.__bases__ else reduced  # type: ignore[return-value]
-
-
-@cache
-def _saveable(cls: type) -> type:
-    names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(cls.__name__, (_Saveable, cls), names)
-
-
-def _new(cls: type) -> Any:
-    return object.__new__(_saveable(cls))
 
 
 def make_saveable(*modules: nn.Module) -> None:
     """Gives those that are transformers models the save_pretrained of this file."""
     for model in filter(is_transformers, modules):
-        if not isinstance(model, _Saveable):
-            model.__class__ = _saveable(type(model))  # type: ignore[arg-type]
+        SavePretrained.install(model)
 
 
 def _on_assignment(holder: nn.Module, name: str, value: nn.Module | Tensor | None) -> None:
     """Notices a quantized weight or layer that is put into a model by hand."""
-    # transformers leaves this mark on the modules that it builds, which spares others the search.
-    if "_is_hf_initialized" in vars(holder) or is_transformers(holder):
-        weights = value.parameters() if isinstance(value, nn.Module) else [value]
-        if any(isinstance(weight, QuantTensor) for weight in weights):
-            make_saveable(holder, *models_around(holder))
+    if base_class() is None or torch.compiler.is_compiling():
+        return
+    if is_transformers(holder):
+        remember(holder)
+    weights = [value]
+    if isinstance(value, nn.Module):
+        weights = [
+            p for part in parts_of(value) for p in vars(part).get("_parameters", {}).values()
+        ]
+    elif isinstance(holder, QuantModule):  # it is being built, or has been noticed
+        return
+    if any(isinstance(weight, QuantTensor) for weight in weights):
+        make_saveable(holder, *models_around(holder))
 
 
 nn.modules.module.register_module_module_registration_hook(_on_assignment)

@@ -47,7 +47,10 @@ def all_or_nothing(modules: Iterable[nn.Module]) -> Iterator[None]:
         yield
     except (Exception, KeyboardInterrupt, SystemExit):
         for module, cls, attributes, parameters in saved:
-            module.__class__, module.__dict__ = cls, attributes
+            module.__class__ = cls
+            vars(module).update(attributes)
+            for name in vars(module).keys() - attributes.keys():
+                del vars(module)[name]
             module._parameters.clear()
             module._parameters.update(parameters)
         raise
