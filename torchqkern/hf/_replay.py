@@ -1,6 +1,5 @@
 """A model's decode step over a QuantCache, recorded once as a CUDA graph and replayed."""
 
-import threading
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from torchqkern._backends.cuda import graphs
+from torchqkern._backends.cuda.graphs import NotRecordable, Run
 from torchqkern._kv.checks import is_capturing
 from torchqkern._kv.step import DecodeStep, decode_steps
 from torchqkern.hf._attention import NAME
@@ -18,53 +19,9 @@ from torchqkern.hf._cache import QuantCache
 from torchqkern.hf._snapshot import Snapshot, obstacle
 from torchqkern.nn._override import Override
 
-Run = Callable[[], Any]
-_streams = threading.local()
-
-
-class NotRecordable(Exception):
-    """The step has run, and `result` is right, but no graph can hold it."""
-
-    def __init__(self, reason: str, result: Any) -> None:
-        super().__init__(reason)
-        self.result = result
-
-
-def _cuda_graph(run: Run, device: torch.device) -> tuple[Any, Run]:
-    """Runs a step, and gives its result and what replays it.
-
-    Whatever is set up at first use is thus there before the capture, for the same stream.
-    torch.cuda.graph would also wait for the device and empty the allocator's cache.
-    """
-    own = vars(_streams)
-    stream = own.get(str(device)) or own.setdefault(str(device), torch.cuda.Stream(device))
-    current, graph = torch.cuda.current_stream(device), torch.cuda.CUDAGraph()
-    stream.wait_stream(current)
-    try:
-        with torch.cuda.device(device), torch.cuda.stream(stream):
-            first = run()
-            try:
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    result = run()
-                finally:
-                    graph.capture_end()
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:
-                raise NotRecordable(str(error).partition("\n")[0], first) from error
-    finally:
-        current.wait_stream(stream)
-
-    def replay() -> Any:
-        graph.replay()
-        return result
-
-    return first, replay
-
 
 def recorder_for(device: torch.device) -> Callable[[Run], tuple[Any, Run]] | None:
-    return partial(_cuda_graph, device=device) if device.type == "cuda" else None
+    return partial(graphs.record, device=device) if device.type == "cuda" else None
 
 
 class _Recording:
@@ -148,6 +105,7 @@ class Replay:
         elif recording is None and snapshot is not None and snapshot.is_current():
             return None
         if result is None:
+            del recording, snapshot  # so that the next graph can have this one's memory
             recording, result = self._record(forward, cache, tokens, mask, positions)
         if recording is None:
             return None
@@ -161,8 +119,6 @@ class Replay:
         self, forward: "DecoderForward", cache: QuantCache, tokens: Tensor, *rest: Tensor | None
     ) -> tuple[_Recording | None, Any]:
         model, recording, result = forward.owner(), None, None
-        if self._recording is not None and tokens.is_cuda:  # its last replay may still be running
-            torch.cuda.current_stream(tokens.device).synchronize()
         self._recording = self._snapshot = None
         record = recorder_for(tokens.device)
         assert record is not None
