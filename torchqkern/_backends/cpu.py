@@ -65,6 +65,11 @@ def using_cpu_isa(name: str) -> Iterator[None]:
         _set_cpu_isa(before, "name")
 
 
+def host_ffn() -> object:
+    """The entry point by which the CUDA library has a stream call the CPU's moe_ffn."""
+    return _library.tq_cpu_host_ffn
+
+
 def cpu_name() -> str:
     with suppress(OSError, subprocess.CalledProcessError):
         if sys.platform == "darwin":

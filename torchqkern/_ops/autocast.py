@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchqkern._backends.layout import FLOAT_DTYPES
+from torchqkern._ops import host  # noqa: F401  (defines an op used here)
 from torchqkern._ops.library import LIBRARY, ops
 
 
@@ -34,5 +35,6 @@ for _device_type in ("cpu", "cuda", "mps"):
     _register("linear", {"x", "bias"}, _device_type)
     _register("moe_matmul", {"x"}, _device_type)
     _register("moe_ffn", {"x", "gate_up_bias", "down_bias"}, _device_type)
+    _register("_moe_ffn_on_host", {"x", "gate_up_bias", "down_bias"}, _device_type)
     _register("attention", {"query"}, _device_type)
     _register("paged_attention", {"query"}, _device_type)

@@ -95,13 +95,29 @@ def moe_ffn(
     down: (experts, H, I); expert_ids, router_weights: (tokens, top_k), where an id of -1
     contributes zero; gate_up_bias: (experts, 2I); down_bias: (experts, H).
     """
+    rest = gate_up_bias, down_bias, gate_options(activation, alpha, limit), activations
+    return moe.ffn(*ffn_arguments(x, gate_up, down, expert_ids, router_weights, *rest))
+
+
+def ffn_arguments(
+    x: Tensor,
+    gate_up: GateUp,
+    down: QuantTensor,
+    expert_ids: Tensor,
+    router_weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    gating: tuple[str, float, float],
+    activations: str | None,
+) -> tuple[Any, ...]:
+    """Those of the op moe_ffn."""
     first = split_gate_up(gate_up)
     _, hidden, intermediate = ffn_sizes(first, down)
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a torch.Tensor, got {type(x).__name__}")
     if x.dim() != 2 or x.shape[1] != hidden:
         raise ValueError(f"x must have shape (tokens, {hidden}), got {tuple(x.shape)}")
-    return moe.ffn(
+    return (
         x,
         expert_ids,
         router_weights,
@@ -111,6 +127,6 @@ def moe_ffn(
         gate_up_bias,
         down_bias,
         intermediate,
-        *gate_options(activation, alpha, limit),
+        *gating,
         activations,
     )

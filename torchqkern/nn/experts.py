@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchqkern._ops import host, moe
 from torchqkern._weights.adapters import is_peft, refuse_if_targeted
 from torchqkern._weights.moe import (
     GateUp,
+    ffn_arguments,
     ffn_sizes,
     gate_options,
-    moe_ffn,
     split_gate_up,
     stack_shape,
 )
@@ -41,6 +42,7 @@ class QuantExperts(ExpertsModule):
 
     The weights are the parameters `gate_up` (or `gate` and `up`) and `down`. Once `keep_on_cpu` is
     set, `.to(device)` leaves them on the CPU, and each call brings its tokens there and back.
+    On CUDA, unless a gradient is wanted, that is queued on the stream, and a graph can hold it.
     """
 
     keep_on_cpu = False
@@ -88,6 +90,11 @@ class QuantExperts(ExpertsModule):
         """With the gating, for from_pretrained, which builds the module."""
         return super()._saved_settings() | {name: getattr(self, name) for name in GATING}
 
+    def _load_from_state_dict(self, *args: Any) -> None:
+        if self.keep_on_cpu:
+            host.wait()
+        super()._load_from_state_dict(*args)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         def all_but_moving(tensor: Tensor) -> Tensor:
             trial = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
@@ -97,30 +104,19 @@ class QuantExperts(ExpertsModule):
 
     def forward(self, x: Tensor, expert_ids: Tensor, router_weights: Tensor) -> Tensor:
         """x: (tokens, hidden_size); expert_ids, router_weights: (tokens, top_k)."""
-        if self.keep_on_cpu and not x.is_cpu:
-            device, kind = self.down.device, x.device.type
-            with torch.autocast(
-                "cpu", torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-            ):
-                y = self._ffn(x.to(device), expert_ids.to(device), router_weights.to(device))
-            return y.to(x.device)
-        return self._ffn(x, expert_ids, router_weights)
-
-    def _ffn(self, x: Tensor, expert_ids: Tensor, router_weights: Tensor) -> Tensor:
         fused = self.gate_up
-        return moe_ffn(
+        arguments = ffn_arguments(
             x,
             (self.gate, self.up) if fused is None else fused,
             self.down,
             expert_ids,
             router_weights,
-            activation=self.activation,
-            activations=self.activations,
-            gate_up_bias=self.gate_up_bias,
-            down_bias=self.down_bias,
-            alpha=self.alpha,
-            limit=self.limit,
+            self.gate_up_bias,
+            self.down_bias,
+            gate_options(self.activation, self.alpha, self.limit),
+            self.activations,
         )
+        return (host.ffn if self.keep_on_cpu and not x.is_cpu else moe.ffn)(*arguments)
 
     def extra_repr(self) -> str:
         held = [(name, getattr(self, name)) for name in self._quantized]

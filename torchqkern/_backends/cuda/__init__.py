@@ -42,6 +42,10 @@ def load(library: torch.library.Library) -> None:
             library.impl(name, lambda *arguments: hooks(), "CUDA")
 
 
+def is_loaded() -> bool:
+    return not isinstance(_load(), str)
+
+
 def hooks() -> Hooks:
     """Raises, with the reason, if the CUDA kernels are not loaded."""
     loaded = _load()

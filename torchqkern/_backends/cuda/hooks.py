@@ -1,5 +1,6 @@
 """The private entry points of csrc/cuda/hooks.cpp, in the CUDA library or in the emulator."""
 
+import atexit
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
+
+from torchqkern._backends.cpu import host_ffn
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class AttentionPlan:
 class Hooks:
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
+        self._library.tq_cuda_use_host_ffn(host_ffn())
+        atexit.register(self._library.tq_cuda_stop_releasing)
 
     def call(self, name: str, *arguments: object) -> str:
         """Calls a function that gives text, which begins with "!" if it is an error."""
