@@ -4,15 +4,26 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 OLDEST_ARCH = 75
 OLDEST_TOOLKIT = (12, 1)
-# Machine code for 8.0 also runs on 8.6 and 8.9, and that for 10.0 and 12.0 on their minor versions.
-DEFAULT_ARCHS = (75, 80, 90, 100, 120)
-NAMED_ARCHS = {"Turing": "7.5", "Ampere": "8.0", "Ada": "8.9", "Hopper": "9.0"}
-NAMED_ARCHS["Blackwell"] = "10.0 12.0"
+# Machine code also runs on the later minor versions, as that for 8.0 does on 8.6 and 8.9.
+DEFAULT_ARCHS = (75, 80, 90, 100, 110, 120)
+# torch's names. As there, those of a whole generation bring PTX, for the cards that follow it.
+NAMED_ARCHS = {
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0+PTX",
+    "Ampere+Tegra": "8.7",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0 12.0+PTX",
+    "Blackwell+Tegra": "11.0",
+}
+
+Target = tuple[int, bool]  # a compute capability, as 86 for 8.6, and whether it is built with PTX
 
 
 @dataclass(frozen=True)
@@ -22,32 +33,76 @@ class Toolkit:
     lib: Path
 
     def gencode_flags(self) -> list[str]:
-        arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-        if not arch_list:
-            known = _output([str(self.nvcc), "--list-gpu-code"]).split()
-            archs = [arch for arch in DEFAULT_ARCHS if f"sm_{arch}" in known]
-            arch_list = _local_archs() or " ".join(f"{a // 10}.{a % 10}" for a in archs) + "+PTX"
-        return gencode_flags(arch_list)
+        listed = _output([str(self.nvcc), "--list-gpu-code"])
+        known = sorted({int(arch) for arch in re.findall(r"sm_(\d+)", listed)})
+        if arch_list := os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip():
+            targets = _parse(arch_list)
+        else:
+            targets = self._default_targets(known)
+        for arch, _ in targets:
+            if arch not in known:
+                raise SystemExit(
+                    f"TORCH_CUDA_ARCH_LIST has {_dotted(arch)}, which {self.nvcc} does not know; "
+                    f"it builds for {', '.join(_dotted(a) for a in known if a >= OLDEST_ARCH)}"
+                )
+        return sorted({flag for target in targets for flag in _flags(*target)})
+
+    def _default_targets(self, known: list[int]) -> list[Target]:
+        """This machine's GPUs or, with none that can be used, every generation."""
+        generations = [arch for arch in DEFAULT_ARCHS if arch in known]
+        if not generations:
+            raise SystemExit(f"{self.nvcc} --list-gpu-code fails, or has no GPU from 7.5 up")
+        targets = []
+        for arch in _local_archs():
+            gpu = (
+                f"torchqkern: this machine's GPU of compute capability {_dotted(arch)} is left out"
+            )
+            if arch < OLDEST_ARCH:
+                _tell(f"{gpu}: the kernels need {_dotted(OLDEST_ARCH)}")
+            elif arch not in known:
+                older = max(each for each in generations if each < arch)
+                _tell(
+                    f"{gpu}: {self.nvcc} does not know it. It will run the code for "
+                    f"{_dotted(older)}, which its driver may first have to compile; a newer CUDA "
+                    "toolkit gives it code of its own"
+                )
+                targets.append((older, True))
+            else:
+                targets.append((arch, False))
+        return targets or [(arch, arch == generations[-1]) for arch in generations]
 
 
-def gencode_flags(arch_list: str) -> list[str]:
-    """nvcc's flags for a list written as TORCH_CUDA_ARCH_LIST is, such as "8.0;9.0+PTX"."""
-    for name, numbers in NAMED_ARCHS.items():
-        arch_list = arch_list.replace(name, numbers)
-    flags = set()
-    for entry in re.split(r"[;,\s]+", arch_list.strip("; ")):
-        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
-        if match is None or int(match[1] + match[2]) < OLDEST_ARCH:
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def _dotted(arch: int) -> str:
+    return f"{arch // 10}.{arch % 10}"
+
+
+def _parse(arch_list: str) -> list[Target]:
+    """A list written as torch takes it, such as "8.0;9.0+PTX"."""
+    targets = []
+    for entry in re.split(r"[;,\s]+", arch_list.strip(";, ")):
+        name = entry.removesuffix("+PTX")
+        match = re.fullmatch(r"(\d+)\.(\d)[af]?", name)
+        if name in NAMED_ARCHS:
+            found = _parse(NAMED_ARCHS[name])
+        elif match and int(match[1] + match[2]) >= OLDEST_ARCH:
+            found = [(int(match[1] + match[2]), False)]
+        else:
             raise SystemExit(
                 f"TORCH_CUDA_ARCH_LIST has {entry!r}; accepted are compute capabilities from 7.5 "
                 f"up, such as '8.0;9.0+PTX', and the names {', '.join(NAMED_ARCHS)}"
             )
-        arch = match[1] + match[2]
-        target = "90a" if arch == "90" else arch  # wgmma exists only in sm_90a
-        flags.add(f"-gencode=arch=compute_{target},code=sm_{target}")
-        if match[3]:
-            flags.add(f"-gencode=arch=compute_{arch},code=compute_{arch}")
-    return sorted(flags)
+        targets += [*found, (found[-1][0], name != entry)]
+    return targets
+
+
+def _flags(arch: int, with_ptx: bool) -> list[str]:
+    code = "90a" if arch == 90 else arch  # wgmma exists only in sm_90a, whose PTX suits no other
+    ptx = f"-gencode=arch=compute_{arch},code=compute_{arch}"
+    return [f"-gencode=arch=compute_{code},code=sm_{code}", *[ptx] * with_ptx]
 
 
 def _output(command: list[str]) -> str:
@@ -58,11 +113,9 @@ def _output(command: list[str]) -> str:
     return done.stdout + done.stderr if done.returncode == 0 else ""
 
 
-def _local_archs() -> str:
-    """The supported compute capabilities among this machine's GPUs."""
+def _local_archs() -> list[int]:
     listed = _output(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"])
-    found = re.findall(r"^\d+\.\d$", listed, re.MULTILINE)
-    return " ".join(cap for cap in found if int(cap.replace(".", "")) >= OLDEST_ARCH)
+    return sorted({int("".join(parts)) for parts in re.findall(r"(?m)^(\d+)\.(\d)$", listed)})
 
 
 def _locate() -> Toolkit | str:
@@ -91,5 +144,5 @@ def find() -> Toolkit | None:
         return found
     if wish == "1":
         raise SystemExit(f"TORCHQKERN_CUDA is 1, but {found}")
-    print(f"torchqkern: {found}, so this build is for CPU alone")
+    _tell(f"torchqkern: {found}, so this build is for CPU alone")
     return None

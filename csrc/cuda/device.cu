@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "cuda/device.h"
+#include "cuda/host/driver.h"
 #include "cuda/launch.cuh"
 #include "cuda/ptx.cuh"
 
@@ -30,7 +31,7 @@ Level loaded_level(int index) {
                              ", of compute capability " + capability +
                              "; from 7.5 up, build it again with that in TORCH_CUDA_ARCH_LIST");
   }
-  check(status, "loading the kernels");
+  check_driver(status, "loading the kernels");
   return static_cast<Level>(attributes.maxThreadsPerBlock / kWarpSize);
 }
 
@@ -63,7 +64,7 @@ Device describe(int index) {
 
 const Device& use_device(int index) {
   // Also binds the context, which a new thread lacks and the driver's own calls need.
-  check(cudaSetDevice(index), "selecting the device");
+  check_driver(cudaSetDevice(index), "selecting the device");
   static std::mutex mutex;
   static std::map<int, Device> known;
   const std::lock_guard lock(mutex);

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "cuda/hooks.h"
+#include "cuda/host/driver.h"
 
 namespace simt {
 
@@ -28,6 +29,7 @@ namespace {
 std::map<int, Graph> graphs;
 int captured = 0;  // the id of the graph that is being captured
 std::map<const char*, size_t> pinned;
+int driver_version = 0;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 thread_local bool is_drivers_thread = false;
 
@@ -108,7 +110,19 @@ TQ_EXPORT const char* simt_on_drivers_thread(cudaHostFn_t function, void* argume
   return "";
 }
 
+// What device.cu makes of this status, with this driver.
+TQ_EXPORT const char* simt_check_driver(int status, int version) {
+  driver_version = version;
+  return tq::cuda::answer(
+      [&](std::ostream&) { tq::cuda::check_driver(cudaError_t(status), "selecting the device"); });
+}
+
 }  // namespace simt
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = simt::driver_version;
+  return cudaSuccess;
+}
 
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
   *memory = std::memset(std::aligned_alloc(256, bytes), simt::kPoison, bytes);

@@ -1,4 +1,4 @@
-// The runtime's calls for host callbacks, pinned memory and graphs. streams.cpp has them.
+// The runtime's calls for host callbacks, pinned memory, graphs and the driver; see streams.cpp.
 #pragma once
 
 #include "cuda_runtime.h"
@@ -16,6 +16,11 @@ enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureSta
 enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
 enum { cudaHostAllocPortable = 1, cudaUserObjectNoDestructorSync = 1, cudaGraphUserObjectMove = 1 };
 
+inline constexpr auto cudaErrorInsufficientDriver = cudaError_t(35),
+                      cudaErrorCallRequiresNewerDriver = cudaError_t(36),
+                      cudaErrorUnsupportedPtxVersion = cudaError_t(222);
+
+cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned flags);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t);
 cudaError_t cudaLaunchHostFunc(cudaStream_t, cudaHostFn_t function, void* argument);

@@ -54,11 +54,23 @@ def hooks() -> Hooks:
     return loaded
 
 
-def _describe_device(index: int) -> str:
+def level(index: int) -> str:
+    """`Hooks.level` of a device that torch sees. It starts CUDA there."""
+    loaded = hooks()
+    with torch.cuda.device(index):  # the library makes it current, for torch too
+        return loaded.level(index)
+
+
+def why_unusable(index: int) -> str | None:
     try:
-        state = f"{hooks().level(index)} kernels"
+        level(index)
     except RuntimeError as error:
-        state = str(error)
+        return str(error)
+    return None
+
+
+def _describe_device(index: int) -> str:
+    state = why_unusable(index) or f"{level(index)} kernels"
     return f"cuda:{index} {torch.cuda.get_device_name(index)}: {state}"
 
 
@@ -70,8 +82,10 @@ def describe() -> dict[str, Any]:
     elif not torch.cuda.is_available():
         state = {"available": False, "reason": "torch finds no GPU"}
     else:
-        devices = [_describe_device(index) for index in range(torch.cuda.device_count())]
-        state = {"available": True, "devices": devices}
+        indices = range(torch.cuda.device_count())
+        state = {"available": True, "devices": [_describe_device(index) for index in indices]}
+        if all(map(why_unusable, indices)):
+            state |= {"available": False, "reason": why_unusable(0)}
     return {"built": LIBRARY_PATH.is_file(), **state}
 
 
