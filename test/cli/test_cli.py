@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import threads
 
 import torchqkern as tq
 from torchqkern import cli
@@ -84,6 +85,12 @@ def test_check_fails_on_a_wrong_kernel(fault, capsys, monkeypatch):
     monkeypatch.setattr(_check, "FPX", ())
     assert cli.main(["check"]) == 1
     assert re.search(r"linear +FAILED.*\n +q4_k", capsys.readouterr().out)
+
+
+def test_check_gives_a_gpus_references_one_thread(monkeypatch):
+    monkeypatch.setattr(_check, "_run_checks", lambda *_: [torch.get_num_threads()])
+    with threads(3):
+        assert list(_check.run(torch.device("mps"))) == [1] and torch.get_num_threads() == 3
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import torch
+
 from torchqkern.cli import bench, check, compare, generate, info, perplexity, quantize
 from torchqkern.cli._console import line, note, plain, reason
 
@@ -52,6 +54,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _advice(error: Exception) -> str:
+    if not isinstance(error, torch.OutOfMemoryError):
+        return ""
+    return " Less of the GPU's memory is needed with --cpu-moe, and none with --device cpu."
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if " ".join(words[:2]) in _COMMANDS:  # a command of two words
@@ -74,5 +82,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:  # a bad file can make transformers and its helpers raise anything
         if args.verbose:
             print(plain(traceback.format_exc()), end="", file=sys.stderr)
-        note(f"error: {reason(error)}")
+        note(f"error: {reason(error)}{_advice(error)}")
         return 1

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,11 @@ from typing import Any
 import torch
 
 from torchqkern.cli._console import plain, reason
-from torchqkern.cli._options import AS_STORED
+from torchqkern.cli._devices import CPU, has_bf16
+from torchqkern.cli._options import AS_STORED, DTYPES
 from torchqkern.nn._convert import formats_of, quantize_
+from torchqkern.nn._hf_experts import is_experts
+from torchqkern.nn.experts import QuantExperts
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,8 @@ def transformers_ready(verbose: bool, threads: int | None = None) -> Iterator[No
 def _loading(what: object) -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # transformers, safetensors and the hub share no narrower class
         raise ValueError(f"cannot load {what}: {reason(error)}") from error
 
@@ -132,17 +138,22 @@ def load_config(source: Source) -> Any:
         return AutoConfig.from_pretrained(source.path, trust_remote_code=False)
 
 
-def load_pretrained(source: Source, dtype: torch.dtype | str, quantization: Any = None) -> Any:
+def load_pretrained(
+    source: Source, dtype: torch.dtype | str, quantization: Any = None, device: torch.device = CPU
+) -> Any:
     from transformers import AutoModelForCausalLM
 
     options = {} if quantization is None else {"quantization_config": quantization}
     if getattr(load_config(source), "quantization_config", None) and options:
         raise ValueError(f"{source} is quantized already; start from the float model")
+    if device != CPU:
+        options["device_map"] = device
     with _loading(source):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             source.path,
             dtype=dtype,
             trust_remote_code=False,
+            use_kernels=False,  # on a GPU it would fetch code from the hub
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported here, and not in the log
             **options,
@@ -161,20 +172,48 @@ def load_pretrained(source: Source, dtype: torch.dtype | str, quantization: Any 
     return model
 
 
-def load_model(source: Source, dtype: torch.dtype, format: str = AS_STORED) -> Any:
+def load_model(
+    source: Source, format: str, dtype: str | None, device: torch.device, cpu_moe: bool
+) -> Any:
+    """Not yet optimized. A dtype of None is BF16 where the device has it.
+
+    Weights go to the device as they are read, unless it might not hold them as they then are:
+    a float GGUF model that is to be quantized, or a folder whose experts are to stay behind.
+    """
     from torchqkern.hf import TorchqkernConfig, load_gguf
 
+    kind = DTYPES[dtype or ("bf16" if has_bf16(device) else "f16")]
+    gguf = partial(load_gguf, source.path, kind, filename=source.filename, optimize=False)
+    if source.is_gguf and format == AS_STORED:
+        return gguf(device=device, cpu_moe=cpu_moe)
     if source.is_gguf:
-        model = load_gguf(source.path, dtype, filename=source.filename)
-        if format != AS_STORED:
-            if formats_of(model):
-                raise ValueError(f"--format is for a float model; {source} is quantized already")
-            quantize_(model, format)
-            _check_quantized(model, source, format)
+        model = gguf()
+        if formats_of(model):
+            raise ValueError(f"--format is for a float model; {source} is quantized already")
+        quantize_(model, format)
+        _check_quantized(model, source, format)
     else:
         quantization = None if format == AS_STORED else TorchqkernConfig(format)
-        model = load_pretrained(source, dtype, quantization)
-    return model
+        model = load_pretrained(source, kind, quantization, CPU if cpu_moe else device)
+        if not cpu_moe:
+            return model
+    if cpu_moe:
+        _keep_experts_on_cpu(model, source)
+    return model.to(device)
+
+
+def _keep_experts_on_cpu(model: Any, source: Source) -> None:
+    for name, module in model.named_modules():
+        if is_experts(module):
+            raise ValueError(
+                f"--cpu-moe keeps quantized experts on the CPU, and {name} of {source} is in "
+                "floating point; give a --format that it fits"
+            )
+    experts = [module for module in model.modules() if isinstance(module, QuantExperts)]
+    if not experts:
+        warnings.warn(f"--cpu-moe does nothing, since {source} has no experts", stacklevel=1)
+    for module in experts:
+        module.keep_on_cpu = True
 
 
 def _check_quantized(model: Any, source: Source, format: str) -> None:

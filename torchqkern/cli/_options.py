@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from torchqkern._formats import KV, kv_name, lookup
+from torchqkern.cli import _devices
 
 T = TypeVar("T")
 Kind = Callable[[str], T]
@@ -144,7 +145,23 @@ def add_model_options(parser: argparse.ArgumentParser, lists: bool = False) -> N
         default=AS_STORED,
         help=f"quantize a float model as it loads, such as to q4_k or fp6 (default: {AS_STORED})",
     )
-    add("--dtype", type=dtype, default="bf16", help="of activations: bf16 (default), f32 or f16")
+    add(
+        "-dev",
+        "--device",
+        type=_devices.parse,
+        help=f"{_devices.NAMES} (default: the first CUDA GPU that can be used, or else the CPU)",
+    )
+    group.add_argument(
+        "-cmoe",
+        "--cpu-moe",
+        action="store_true",
+        help="keep the experts of an MoE model on the CPU, and the rest on --device",
+    )
+    add(
+        "--dtype",
+        type=dtype,
+        help="of activations: bf16, f32 or f16 (default: bf16, or f16 on a GPU without it)",
+    )
     for letter, what in (("k", "keys"), ("v", "values")):
         add(
             f"-ct{letter}",

@@ -10,6 +10,8 @@ Row = Mapping[str, Any]
 SETTINGS = {
     "model_filename": "model",
     "format": "format",
+    "device": "device",
+    "cpu_moe": "cpu_moe",
     "dtype": "dtype",
     "type_k": "type_k",
     "type_v": "type_v",

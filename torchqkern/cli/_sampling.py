@@ -1,6 +1,7 @@
 """Chooses the next token, with llama.cpp's samplers in llama.cpp's order."""
 
 import argparse
+import math
 from collections.abc import Sequence
 
 import torch
@@ -25,8 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--ignore-eos", action="store_true", help="never choose an end token")
 
 
+def _check_finite(highest: Tensor) -> None:
+    """It waits for the device, so it comes once all of a token's work is queued."""
+    if not math.isfinite(highest):
+        raise ValueError("the model's logits are not finite; if --dtype is f16, try bf16")
+
+
 class Sampler:
-    """The filters after top-k see only its candidates, which saves sorting the vocabulary."""
+    """The filters after top-k see only its candidates, which saves sorting the vocabulary.
+
+    They alone leave the model's device. The draw is made on the CPU, so a seed suits any device.
+    """
 
     def __init__(
         self, args: argparse.Namespace, ends: Sequence[int], never: Sequence[int] = ()
@@ -34,7 +44,7 @@ class Sampler:
         from transformers import MinPLogitsWarper, TopPLogitsWarper
 
         self.args = args
-        self.banned = [*never, *(ends if args.ignore_eos else ())]
+        self.banned = torch.tensor([*never, *(ends if args.ignore_eos else ())], dtype=torch.int64)
         self.filters = [TopPLogitsWarper(args.top_p), MinPLogitsWarper(args.min_p)]
         self.generator = torch.Generator()
         if args.seed == -1:
@@ -44,19 +54,23 @@ class Sampler:
 
     def __call__(self, logits: Tensor, history: list[int]) -> int:
         args, logits = self.args, logits.to(torch.float32, copy=True)
-        if not logits.max().isfinite():
-            raise ValueError("the model's logits are not finite; if --dtype is f16, try bf16")
-        if self.banned:
-            logits[self.banned] = -torch.inf
+        highest = logits.max()
+        if len(self.banned):
+            self.banned = self.banned.to(logits.device)
+            logits.index_fill_(0, self.banned, -torch.inf)
         if args.repeat_penalty != 1 and args.repeat_last_n:
-            recent = history[-args.repeat_last_n :]
+            recent = torch.tensor(history[-args.repeat_last_n :], device=logits.device)
             seen = logits[recent]
             logits[recent] = (seen / args.repeat_penalty).where(
                 seen > 0, seen * args.repeat_penalty
             )
         if args.temp == 0:
-            return int(logits.argmax())
-        scores, tokens = logits[None].topk(min(args.top_k or len(logits), len(logits)))
+            token = logits.argmax()
+            _check_finite(highest)
+            return int(token)
+        candidates = logits[None].topk(min(args.top_k or len(logits), len(logits)))
+        _check_finite(highest)
+        scores, tokens = (part.cpu() for part in candidates)
         for keep in self.filters:
             scores = keep(tokens, scores)  # type: ignore[arg-type]
         chances = ((scores[0] - scores.max()).double() / args.temp).softmax(0)

@@ -18,7 +18,8 @@ class Scores:
         self._total_loss = 0.0
 
     def add(self, targets: Tensor, logits: Tensor, base_logits: Tensor | None = None) -> None:
-        """targets: (tokens,). Logits: (tokens, vocabulary)."""
+        """targets: (tokens,). Logits: (tokens, vocabulary); only the scores leave their device."""
+        targets, parts = targets.to(logits.device), defaultdict(list)
         for start in range(0, len(targets), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             log_q, index = logits[rows].float().log_softmax(-1), targets[rows, None]
@@ -29,10 +30,14 @@ class Scores:
                 new["kl"] = (log_p.exp() * (log_p - log_q)).sum(-1)
                 new["same top"] = (log_p.argmax(-1) == log_q.argmax(-1)).float()
             for name, values in new.items():
-                if not values.isfinite().all():
-                    raise ValueError("the logits are not finite; if --dtype is f16, try bf16")
-                self._values[name].extend(values.tolist())
-            self._total_loss += new["loss"].sum().item()
+                parts[name].append(values)
+        for name, pieces in parts.items():
+            values = torch.cat(pieces).cpu()
+            if not values.isfinite().all():
+                raise ValueError("the logits are not finite; if --dtype is f16, try bf16")
+            self._values[name].extend(values.tolist())
+            if name == "loss":
+                self._total_loss += values.sum().item()
 
     def perplexity_so_far(self) -> float:
         return _exp(self._total_loss / len(self._values["loss"]))

@@ -16,13 +16,14 @@ import torch
 
 from torchqkern._backends import cpu
 from torchqkern._info import __version__
-from torchqkern.cli import _models, _options, _results
+from torchqkern.cli import _devices, _models, _options, _results
 from torchqkern.cli._console import markdown, mebibytes, progress
 from torchqkern.cli._engine import Engine, check_context, speed_up
 from torchqkern.cli._options import add_list, integer
 from torchqkern.nn._convert import formats_of, parameter_bytes
 
 _MOST_TESTS = 100_000
+_STEPS_TO_RECORD = 2  # a cache's first token is a prompt, and its next step is recorded
 
 
 @dataclass(frozen=True)
@@ -77,19 +78,27 @@ def _tests(args: argparse.Namespace) -> list[Test]:
     if not sizes:
         raise ValueError("there is nothing to time: -p and -n are both 0")
     lists = [sizes, args.n_depth, args.format, args.dtype, args.cache_type_k, args.cache_type_v]
-    count = math.prod(len(values) for values in [*lists, args.ubatch_size, args.threads] if values)
+    lists += [args.device, args.ubatch_size, args.threads]
+    count = math.prod(len(values) for values in lists if values)
     if count > _MOST_TESTS:
         raise ValueError(f"the options make {count:,} tests, and at most {_MOST_TESTS:,} are run")
     return [Test(pp, tg, depth) for depth in args.n_depth or [0] for pp, tg in sizes]
 
 
 def _seconds(engine: Engine, n_prompt: int, n_gen: int) -> float:
-    """Random tokens, the logits of each pass's last position, and no sampling."""
-    passes = list(engine.batches(torch.randint(engine.vocabulary, (n_prompt,))))
-    passes += torch.randint(engine.vocabulary, (n_gen, 1)).unbind()
+    """Random tokens, the logits of each pass's last position, and no sampling.
+
+    As in llama-bench, the device is waited for after the prompt, and after each token.
+    """
+    prompt = engine.batches(torch.randint(engine.vocabulary, (n_prompt,)))
+    steps = [(ids,) for ids in torch.randint(engine.vocabulary, (n_gen, 1))]
+    device = engine.model.device
+    _devices.wait(device)
     start = time.perf_counter()
-    for ids in passes:
-        engine.forward(ids)
+    for passes in (prompt, *steps):
+        for ids in passes:
+            engine.forward(ids)
+        _devices.wait(device)
     return time.perf_counter() - start
 
 
@@ -97,14 +106,22 @@ def _seconds(engine: Engine, n_prompt: int, n_gen: int) -> float:
 def _samples(engine: Engine, test: Test, args: argparse.Namespace, bar: Any) -> list[float]:
     """Tokens a second, in each repetition."""
     torch.manual_seed(0)
+    # A graph belongs to one cache, so each repetition's is recorded in a warm-up of its own.
+    has_graph = getattr(engine.cache, "replay", None) is not None
+    recording = _STEPS_TO_RECORD if args.warmup and test.n_gen and has_graph else 0
+    context = test.context + recording
     if args.warmup:
-        engine.clear(test.context, whole=test.context)
+        engine.clear(context, whole=context)
         _seconds(engine, test.n_prompt, min(test.n_gen, 1))
-    engine.clear(test.context, whole=test.context)
+    engine.clear(context, whole=context)
     _seconds(engine, test.n_depth, 0)
     samples = []
     for _ in range(args.repetitions):
-        seconds = _seconds(engine.snapshot(), test.n_prompt, test.n_gen)
+        repetition = engine.snapshot()
+        if recording:
+            _seconds(repetition, 0, recording)
+        seconds = _seconds(repetition, test.n_prompt, test.n_gen)
+        del repetition  # before the next copies the cache
         samples.append((test.n_prompt + test.n_gen) / seconds)
         bar.update()
     return samples
@@ -119,7 +136,8 @@ def _formats(model: Any) -> str:
 def _rows(
     args: argparse.Namespace, sources: list[_models.Source], tests: list[Test]
 ) -> Iterator[dict[str, Any]]:
-    loads = list(product(sources, args.format or [_options.AS_STORED], args.dtype or ["bf16"]))
+    formats, devices = args.format or [_options.AS_STORED], args.device or [_devices.default()]
+    loads = list(product(sources, formats, args.dtype or [None], devices))
     ways = product(
         args.cache_type_k or [None],
         args.cache_type_v or [None],
@@ -128,18 +146,21 @@ def _rows(
     )
     runs = list(product(ways, tests))
     with progress("bench", len(loads) * len(runs) * args.repetitions, "run") as bar:
-        for source, format, dtype in loads:
-            model = _models.load_model(source, _options.DTYPES[dtype], format)
+        for source, format, dtype, device in loads:
+            model = _models.load_model(source, format, dtype, device, args.cpu_moe)
             check_context(model, max(test.context for test in tests), "the longest test")
             about = {
                 "build": f"torchqkern {__version__}, torch {torch.__version__}",
                 "cpu_info": cpu.cpu_name(),
                 "isa": cpu.cpu_isa(),
+                "gpu_info": "" if device == _devices.CPU else _devices.name(device),
+                "device": str(device),
+                "cpu_moe": args.cpu_moe,
                 "model_filename": str(source),
                 "model_size": parameter_bytes(model),
                 "model_n_params": sum(p.numel() for p in model.parameters()),
                 "format": _formats(model) if format == _options.AS_STORED else format,
-                "dtype": dtype,
+                "dtype": _options.DTYPE_NAMES[model.dtype],
                 "optimize": speed_up(model, args.optimize),
             }
             for (type_k, type_v, ubatch, threads), test in runs:
@@ -174,7 +195,9 @@ def _table(rows: list[dict[str, Any]]) -> str:
     ]
     first = rows[0]
     shared = ", ".join(f"{key} {first[key]}" for key in values if key not in shown)
-    return f"{markdown(lines)}\n\n{first['build']}; {first['cpu_info']}, {first['isa']}; {shared}"
+    gpus = {row["gpu_info"]: None for row in rows if row["gpu_info"]}
+    about = [first["build"], *gpus, f"{first['cpu_info']}, {first['isa']}", shared]
+    return f"{markdown(lines)}\n\n{'; '.join(about)}"
 
 
 def run(args: argparse.Namespace) -> int:

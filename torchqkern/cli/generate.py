@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchqkern.cli import _models, _options, _sampling
+from torchqkern.cli import _devices, _models, _options, _sampling
 from torchqkern.cli._console import mebibytes, note, progress
 from torchqkern.cli._engine import Engine, check_context, speed_up, trained_context
 from torchqkern.cli._options import integer
@@ -141,6 +141,7 @@ def _answer(
         start = time.perf_counter()
         for batch in engine.batches(torch.tensor(ids)):
             logits = engine.forward(batch)[0]
+            _devices.wait(logits.device)
             bar.update(len(batch))
         report = [_rate("prompt", len(ids), time.perf_counter() - start)]
 
@@ -164,6 +165,8 @@ def _answer(
         report.append(
             f"KV cache: {engine.type_k}/{engine.type_v}, {mebibytes(engine.cache.nbytes)}"
         )
+    if (device := engine.model.device) != _devices.CPU:
+        report.append(f"{device}: {_devices.name(device)}")
     print("; ".join(report), file=sys.stderr)
 
 
@@ -180,7 +183,8 @@ def run(args: argparse.Namespace) -> int:
         tokenizer = _models.load_tokenizer(source)
         chat = _chat(tokenizer, prompt, system, template, not args.no_conversation)
         text = chat(tokenize=False) if chat else prompt  # a bad template fails before the load
-        model = _models.load_model(source, _options.DTYPES[args.dtype], args.format)
+        device = args.device or _devices.default()
+        model = _models.load_model(source, args.format, args.dtype, device, args.cpu_moe)
         speed_up(model, args.optimize)
         engine = Engine(model, args.cache_type_k, args.cache_type_v, args.ubatch_size)
         limit = _limit(engine, args)

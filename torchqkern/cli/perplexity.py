@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchqkern.cli import _models, _options
+from torchqkern.cli import _devices, _models, _options
 from torchqkern.cli._console import progress
 from torchqkern.cli._engine import Engine, check_context, speed_up
 from torchqkern.cli._options import integer
@@ -133,7 +133,7 @@ def run(args: argparse.Namespace) -> int:
     def start(
         source: _models.Source, format: str, type_k: str | None, type_v: str | None
     ) -> Engine:
-        model = _models.load_model(source, _options.DTYPES[args.dtype], format)
+        model = _models.load_model(source, format, args.dtype, device, args.cpu_moe)
         check_context(model, args.ctx_size, "--ctx-size")
         speed_up(model, args.optimize)
         engine = Engine(model, type_k, type_v, args.ubatch_size)
@@ -143,6 +143,7 @@ def run(args: argparse.Namespace) -> int:
     with _models.transformers_ready(args.verbose, args.threads):
         tokenizer = _models.load_tokenizer(source)
         chunks = _chunks(tokenizer, blocks, args)
+        device = args.device or _devices.default()
         engines = [start(source, args.format, args.cache_type_k, args.cache_type_v)]
         if base is not None:
             _check_same_tokens(tokenizer, base, chunks)

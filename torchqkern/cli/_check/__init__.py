@@ -1,6 +1,7 @@
 """Runs every op of a device against the reference, for `python -m torchqkern check`."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -56,6 +57,8 @@ def _checks(device: torch.device) -> list[tuple[str, Check, tuple[str, ...]]]:
             for name, check in weights.CHECKS.items()
             if name != "quantize" or device.type == "cpu"
         ),
+        *[("experts on the CPU", weights.experts_on_cpu, ("q4_k", "fp6_e3m2"))]
+        * (device.type == "cuda"),
         ("kv rows", attention.kv_rows, KV),
         ("hadamard", attention.hadamard, tuple(KV_DTYPES)),
         ("attention", attention.dense, KV),
@@ -79,13 +82,29 @@ def _run_checks(backend: str, device: torch.device) -> Iterator[Result]:
         yield result
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """For the references: many thousands of small ops, which take one thread a few seconds.
+
+    Each would otherwise wait for all of torch's threads, and on a busy host or in a container that
+    sees more cores than it may use, those waits take many times as long as the work.
+    """
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def run(device: torch.device) -> Iterator[Result]:
     """On a CPU, checks every instruction set that it has; on a GPU, its primitives come first."""
     if device.type == "cuda":
         for name, passed in cuda.check_primitives(device):
             yield Result("cuda", name, 1, failures=[] if passed else ["differs from its model"])
     if device.type != "cpu":
-        yield from _run_checks(device.type, device)
+        with _one_thread():
+            yield from _run_checks(device.type, device)
     else:
         for isa in cpu.cpu_isas():
             with cpu.using_cpu_isa(isa):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchqkern._backends import cuda
 from torchqkern._backends.layout import FLOAT_DTYPES
+from torchqkern.cli._devices import has_bf16
 
 # They reach the decode, small-batch and prefill kernels.
 TOKENS = (1, 3, 9, 70)
@@ -40,8 +40,7 @@ def activation_modes(device: torch.device) -> tuple[str, ...]:
 
 
 def activation_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
-    lacks_bf16 = device.type == "cuda" and cuda.hooks().level(device.index) == "sm75"
-    return (torch.float32, torch.float16) if lacks_bf16 else FLOAT_DTYPES
+    return FLOAT_DTYPES if has_bf16(device) else (torch.float32, torch.float16)
 
 
 def mismatch(actual: Tensor, expected: Tensor) -> float:

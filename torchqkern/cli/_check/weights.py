@@ -23,6 +23,8 @@ from torchqkern.cli._check.measures import (
     mismatch,
     relative_error,
 )
+from torchqkern.cli._devices import CPU
+from torchqkern.nn.experts import QuantExperts
 from torchqkern.reference.moe import ACTIVATIONS
 
 _OUT_FEATURES = 275  # ragged on purpose
@@ -140,6 +142,30 @@ def _moe_ffn(format: str, device: torch.device) -> Cases:
             relative_error(y, expected[:n]),
             bound,
         )
+
+
+@torch.no_grad()
+def experts_on_cpu(format: str, device: torch.device) -> Cases:
+    """A call from the GPU's stream, and the replays of a graph, give the CPU's own bits."""
+    gate_up, down = (_Sample(format, CPU, (_EXPERTS, rows, 256)) for rows in (512, 256))
+    experts = QuantExperts(gate_up.packed(), down.packed())
+    experts.keep_on_cpu = True
+
+    def tokens() -> list[Tensor]:
+        return [down.randn(3, 256) / 16, _routing(down, 3), down.randn(3, 2).softmax(-1)]
+
+    given = tokens()
+    moved = [tensor.to(device) for tensor in given]
+    yield "on a stream", mismatch(experts(*moved), experts(*given)), 0
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
+        y = experts(*moved)
+    for replay in range(2):
+        given = tokens()
+        for old, new in zip(moved, given, strict=True):
+            old.copy_(new)
+        graph.replay()
+        yield f"replay {replay + 1} of a graph", mismatch(y, experts(*given)), 0
 
 
 CHECKS = {
