@@ -1,6 +1,7 @@
 # `make gpu` needs no network and installs nothing. It uses the environment that is active, or the
 # one that PYTHON names, which needs a CUDA build of torch, ninja and the packages of the tests.
 GPU_PYTHON := $(if $(RUN_ENV),python3,$(PYTHON))
+# LLAMA_BENCH is the path of a CUDA build of llama-bench, beside which whole models are timed.
 RESULTS ?= results
 SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --tool $(1) \
 	$(GPU_PYTHON) test/gpu/sanitizer_workload.py
@@ -27,3 +28,5 @@ gpu-bench:
 	$(GPU_PYTHON) -m benchmarks.cuda_linear --format q4_k --dtypes bf16 --json $(RESULTS)/cuda_q4_k.json
 	$(GPU_PYTHON) -m benchmarks.cuda_moe --json $(RESULTS)/cuda_moe.json
 	$(GPU_PYTHON) -m benchmarks.cuda_attention --json $(RESULTS)/cuda_attention.json
+	$(GPU_PYTHON) -m benchmarks.cuda_models $(if $(LLAMA_BENCH),--llama-bench $(LLAMA_BENCH)) \
+		--json $(RESULTS)/cuda_models.json
