@@ -125,7 +125,7 @@ def main(argv: list[str] | None = None) -> None:
     setting = {"device": _devices.name(args.device), "threads": args.threads}
     setting |= {"torchqkern": tq.__version__, "torch": torch.__version__}
     setting |= {PEER: args.llama_bench or "not run, since --llama-bench is not given"}
-    columns = {"model": "", "what": "", "tokens/s": ",.0f", PEER: ",.0f", "figure": ".2f"}
+    columns = {"model": "23", "what": "24", "tokens/s": ",.0f", PEER: ",.0f", "figure": ".2f"}
     report = Report(setting, columns | {"target": "", "met": ""}, args.json)
     for model in args.models:
         with tempfile.TemporaryDirectory() as folder:

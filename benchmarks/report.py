@@ -27,8 +27,8 @@ class Report:
         self._save()
 
     def _width(self, key: str) -> int:
-        is_text = not self._columns[key]
-        return max(len(key), 10 if is_text else 7)
+        spec = self._columns[key]
+        return int(spec) if spec.isdigit() else max(len(key), 7 if spec else 10)
 
     def _print(self, cells: Mapping[str, str]) -> None:
         padded = (cells.get(key, "").rjust(self._width(key)) for key in self._columns)

@@ -65,7 +65,8 @@ cudaError_t allowed_if(bool condition) {
   return condition ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-cudaError_t enqueue(std::function<void()> work) {
+cudaError_t enqueue(const char* kind, std::function<void()> work) {
+  note_launch(kind);
   held_work ? held_work->push_back(std::move(work)) : work();
   return allowed_if(true);
 }
@@ -134,11 +135,11 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t) {
   if (!simt::is_pinned(kind == cudaMemcpyDeviceToHost ? to : from, bytes))
     return cudaErrorInvalidValue;
-  return simt::enqueue([=] { std::memcpy(to, from, bytes); });
+  return simt::enqueue("copy", [=] { std::memcpy(to, from, bytes); });
 }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t, cudaHostFn_t function, void* argument) {
-  return simt::enqueue([=] { simt::on_drivers_thread(function, argument); });
+  return simt::enqueue("host", [=] { simt::on_drivers_thread(function, argument); });
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {

@@ -18,6 +18,10 @@ _OPS_WITHOUT_A_WEIGHT = (
     "kv_write_slots",
     "kv_read",
     "hadamard",
+    "add_norm",
+    "rope",
+    "rope_write",
+    "route",
 )
 
 
