@@ -55,7 +55,7 @@ def synchronize():
 def _runtime():
     command = [*native_build.CXX, f"-I{HERE.parent / 'include'}", f"-I{HERE.parent}"]
     command += [*native_build.CXX_FLAGS, "-O2", "-U_FORTIFY_SOURCE"]
-    sources = HERE.parent / "machine.cpp", HERE / "runtime.cpp"
+    sources = HERE.parent / "machine.cpp", HERE.parent / "memory.cpp", HERE / "runtime.cpp"
     units = [native_build.Unit(source, command) for source in sources]
     native_build.run_ninja([native_build.Library("runtime", units, [])], BUILD)
     runtime = ctypes.CDLL(str(BUILD / "runtime.so"))
