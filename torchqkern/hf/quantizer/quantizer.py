@@ -1,5 +1,6 @@
 """The transformers quantizer."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from copy import deepcopy
@@ -23,6 +24,10 @@ from torchqkern.nn._hf_models import models_in
 from torchqkern.nn._hf_saving import GUARD, GUARD_KEY, METHOD, make_saveable
 from torchqkern.nn._report import LayerReport, QuantizeReport
 
+# Pickled experts hold their model's config, and so name this module. Version 1 knew it by these.
+for _former in ("torchqkern.hf._quantizer", "torchqkern.hf._quantizer.quantizer"):
+    sys.modules[_former] = sys.modules[__name__]
+
 
 @register_quantization_config(METHOD)
 class TorchqkernConfig(QuantizationConfigMixin):
@@ -31,6 +36,8 @@ class TorchqkernConfig(QuantizationConfigMixin):
     `head` is as there. `modules_to_not_convert` names modules that stay in floating point, by any
     whole parts of their path: "lm_head", "layers.0" or "self_attn.q_proj".
     """
+
+    head: str | None = None  # version 1 has none
 
     def __init__(
         self,
