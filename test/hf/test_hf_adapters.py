@@ -119,6 +119,23 @@ def test_quantizing_after_peft_keeps_the_adapter_whole():
     assert 0 < relative_error(logits(model), expected) < 0.05
 
 
+@pytest.mark.parametrize(
+    ("tuner", "options"),
+    [
+        ("Lora", {"use_dora": True}),
+        ("Lora", {"use_dora": True, "target_modules": ["embed_tokens"]}),
+        ("Lora", {"trainable_token_indices": [1, 2]}),
+        *((tuner, {}) for tuner in ("Glora", "Hira", "Paca", "Peanut", "Shira", "Supertuning")),
+    ],
+)
+def test_quantizing_leaves_the_weights_that_an_adapter_computes_with(tuner, options):
+    config = getattr(peft, f"{tuner}Config")(**{"target_modules": ["q_proj"]} | options)
+    model = peft.get_peft_model(floating(tie_word_embeddings=True), config).eval()
+    expected = logits(model)
+    assert "its adapter computes with its weight" in str(tq.quantize_(model, "q8_0"))
+    assert 0 < relative_error(logits(model), expected) < 0.05
+
+
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize(
     ("architecture", "saved"), [("llama", "lm_head"), ("gemma2", "embed_tokens")]

@@ -1,7 +1,8 @@
-"""What peft needs of a quantized weight and has no hook to ask for, read from the call stack.
+"""What peft needs of a quantized weight and has no hook to ask for.
 
 peft treats the layers of a quantizer that it does not know as float ones. Left to itself it would
-freeze a layer that it is told to train, and skip the experts that an adapter targets.
+freeze a layer that it is told to train, and skip the experts that an adapter targets. So
+its purpose is read from the call stack.
 """
 
 import sys
@@ -11,6 +12,11 @@ from types import FrameType
 from torch import nn
 
 _TRAINING_A_COPY = ("ModulesToSaveWrapper", "LNTuningLayer")
+# These tuners, and DoRA, compute with the weight of the layer that they wrap.
+_READING_THE_WEIGHT = tuple(
+    f"peft.tuners.{name}."
+    for name in ("glora", "hira", "paca", "peanut", "shira", "supertuning", "trainable_tokens")
+)
 
 
 def _module_of(frame: FrameType) -> str:
@@ -19,6 +25,26 @@ def _module_of(frame: FrameType) -> str:
 
 def is_peft(frame: FrameType) -> bool:
     return _module_of(frame).startswith("peft.")
+
+
+def _reads_the_weight(layer: nn.Module) -> bool:
+    is_dora = any((vars(layer).get("use_dora") or {}).values())
+    return is_dora or type(layer).__module__.startswith(_READING_THE_WEIGHT)
+
+
+def peft_obstacles(model: nn.Module) -> dict[nn.Module, str]:
+    """The modules that must stay in floating point for the model's adapters to work."""
+    obstacles: dict[nn.Module, str] = {}
+    for owner in model.modules():
+        names = getattr(type(owner), "adapter_layer_names", ())
+        for name, child in owner.named_children():
+            if name in (*names, "prompt_encoder"):
+                obstacles |= dict.fromkeys(child.modules(), "part of an adapter")
+            elif name == "base_layer" and "parameter_name" in vars(owner):
+                obstacles[child] = "an adapter is added to its weight"
+            elif name == "base_layer" and names and _reads_the_weight(owner):
+                obstacles |= dict.fromkeys(child.modules(), "its adapter computes with its weight")
+    return obstacles
 
 
 def copying_to_train() -> bool:

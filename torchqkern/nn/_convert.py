@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchqkern._formats import Format, lookup
+from torchqkern._weights.adapters import peft_obstacles
 from torchqkern._weights.tensor import QuantTensor, quantize
 from torchqkern.nn import QuantEmbedding, QuantExperts, QuantLinear, _hf_experts
 from torchqkern.nn._hf_models import heads_of, models_around, models_in
@@ -72,19 +73,6 @@ def _fit_head(body: Format, in_features: int) -> Outcome:
     return format, "the head"
 
 
-def _peft_obstacles(model: nn.Module) -> dict[nn.Module, str]:
-    """The modules that must stay in floating point for peft's adapters to work."""
-    obstacles: dict[nn.Module, str] = {}
-    for owner in model.modules():
-        names = getattr(type(owner), "adapter_layer_names", ())
-        for name, child in owner.named_children():
-            if name in (*names, "prompt_encoder"):
-                obstacles |= dict.fromkeys(child.modules(), "part of an adapter")
-            elif name == "base_layer" and "parameter_name" in vars(owner):
-                obstacles[child] = "an adapter is added to its weight"
-    return obstacles
-
-
 @contextmanager
 def _naming(layer: str) -> Iterator[None]:
     try:
@@ -136,7 +124,7 @@ class Conversion:
         for name, module in self.modules.items():
             for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 self.holders[parameter].append((name, key))
-        self.excluded = _peft_obstacles(model) | {
+        self.excluded = peft_obstacles(model) | {
             module: _FILTERED
             for name, module in self.modules.items()
             if (isinstance(module, nn.Linear) or _hf_experts.is_experts(module))
