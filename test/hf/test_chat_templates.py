@@ -101,8 +101,7 @@ DOUBLING = "{% set n = namespace(s='a') %}" + LOOP + "{% set n.s = n.s ~ n.s %}{
     ids=lambda text: text[:24],
 )
 def test_a_template_that_takes_too_much_is_one_plain_line(template, cause, load, monkeypatch):
-    if "ran for" in cause:
-        monkeypatch.setattr(_chat, "_SECONDS", (0.1, 0))
+    monkeypatch.setattr(_chat, "_SECONDS", (0.1 if "ran for" in cause else 60, 0))
     tokenizer = load(template)
     with pytest.raises(jinja2.TemplateError, match=cause) as caught:
         tokenizer.apply_chat_template(CHAT)
@@ -113,6 +112,12 @@ def test_a_template_that_takes_too_much_is_one_plain_line(template, cause, load,
 def test_the_limits_grow_with_the_chat(load):
     chat = [{"role": "user", "content": "é" * 3_000_000}]
     assert load().apply_chat_template(chat, tokenize=False).count("é") == 3_000_000
+
+
+def test_each_chat_of_a_batch_has_its_own_limits(load):
+    prompt = "Be brief. " * 300
+    texts = load(prompt).apply_chat_template([CHAT] * 200, tokenize=False)
+    assert texts == [prompt] * 200
 
 
 def test_threads_and_a_forked_child_get_their_own_answers(load):

@@ -109,22 +109,27 @@ def lacks(text: str, bos: str) -> bool:
     return not text.lstrip().startswith(bos)
 
 
-def _render(arguments: dict[str, Any], bos: str | None) -> tuple[list[str], list[Any]]:
-    """The text of each chat, and the spans of it that its assistant wrote."""
-    if tools := arguments["tools"]:
-        arguments["tools"] = [get_json_schema(t) if isroutine(t) else t for t in tools]
-    arguments = _plain_template_data(arguments)
+def _render_one(arguments: dict[str, Any]) -> tuple[str, list[Any]]:
     # What comes from the model's files, a template and special tokens, raises no limit.
     given = [v for k, v in arguments.items() if not k.endswith(("_template", "_token", "_tokens"))]
     answer = _worker.ask(arguments, len(json.dumps(given, ensure_ascii=False, skipkeys=True)))
     if "error" in answer:
         raise _failure(answer["error"])
-    starts = [bos if bos and lacks(text, bos) else "" for text in answer["texts"]]
-    spans = [
-        [(begin + len(start), end + len(start)) for begin, end in chat]
-        for start, chat in zip(starts, answer["spans"], strict=False)  # none unless asked for
-    ]
-    return [start + text for start, text in zip(starts, answer["texts"], strict=True)], spans
+    return answer["texts"][0], answer["spans"]
+
+
+def _render(arguments: dict[str, Any], bos: str | None) -> tuple[list[str], list[Any]]:
+    """The text of each chat, and the spans of it that its assistant wrote."""
+    if tools := arguments["tools"]:
+        arguments["tools"] = [get_json_schema(t) if isroutine(t) else t for t in tools]
+    arguments = _plain_template_data(arguments)
+    texts, spans = [], []
+    for chat in arguments.pop("conversations"):  # each has limits of its own
+        text, written = _render_one(arguments | {"conversations": [chat]})
+        start = bos if bos and lacks(text, bos) else ""
+        texts.append(start + text)
+        spans += [[(begin + len(start), end + len(start)) for begin, end in w] for w in written]
+    return texts, spans
 
 
 def apply_template(tokenizer: Any, /, *args: Any, **kwargs: Any) -> Any:
