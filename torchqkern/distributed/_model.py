@@ -15,7 +15,7 @@ from torch import nn
 from torchqkern._architectures import architecture_of
 from torchqkern._architectures.layer import Attention
 from torchqkern._formats import lookup
-from torchqkern._weights.tensor import QuantTensor
+from torchqkern._weights.tensor import QuantTensor, finish
 from torchqkern.distributed._agreement import SameTokens, check_same_model
 from torchqkern.distributed._collectives import all_reduce, checked_group
 from torchqkern.distributed._layers import ColumnParallelLinear, ParallelExperts, RowParallelLinear
@@ -24,7 +24,7 @@ from torchqkern.distributed._split import even_sizes
 from torchqkern.nn._convert import formats_of
 from torchqkern.nn._hf_models import is_transformers
 from torchqkern.nn._hf_saving import make_saveable
-from torchqkern.nn._module import become
+from torchqkern.nn._module import all_or_nothing, become
 from torchqkern.nn.experts import QuantExperts, TransformersExperts
 from torchqkern.nn.linear import QuantLinear
 
@@ -32,9 +32,8 @@ if TYPE_CHECKING:
     from torchqkern.distributed._collectives import Group
 
 
-def _replace(layer: nn.Module, part: ShardedModule) -> None:
+def _trim_heap() -> None:
     """glibc would keep the pages of the whole weights, as holes between the parts."""
-    become(layer, part)
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
 
@@ -100,11 +99,9 @@ class _Sharder:
             return None
         for layer in columns:
             sizes = [share * layer.out_features // units for share in shares]
-            _replace(
-                layer, ColumnParallelLinear(layer, self.group, sizes=sizes, gather_output=False)
-            )
+            become(layer, ColumnParallelLinear(layer, self.group, sizes=sizes, gather_output=False))
         sizes = [share * width for share in shares]
-        _replace(row, RowParallelLinear(row, self.group, sizes=sizes, input_is_parallel=True))
+        become(row, RowParallelLinear(row, self.group, sizes=sizes, input_is_parallel=True))
         return shares
 
     def attention(self, block: Any, part: Attention) -> None:
@@ -119,19 +116,28 @@ class _Sharder:
                 # Loading with assign=True brings new parameters, which have no hooks.
                 child.register_load_state_dict_post_hook(partial(_sum_gradients, self.group))
 
-    def visit(self, module: Any) -> None:
-        known = architecture_of(module)
-        part = known.sharded.get(type(module).__qualname__) if known else None
+    def split(self, module: Any, part: Any) -> None:
         if isinstance(part, Attention):
             self.attention(module, part)
         elif part is not None:
             if type(down := getattr(module, part.down)) is QuantLinear:
                 self.pair(module, [*part.projections, part.down], down.in_features)
-        elif isinstance(module, QuantLinear | QuantExperts) and not self.obstacle(module):
-            split: Any = (
-                ColumnParallelLinear if isinstance(module, QuantLinear) else ParallelExperts
-            )
-            _replace(module, split(module, self.group))
+        elif not self.obstacle(module):
+            kind: Any = ColumnParallelLinear if isinstance(module, QuantLinear) else ParallelExperts
+            become(module, kind(module, self.group))
+
+    def split_all(self, model: nn.Module) -> None:
+        """The model is right after each step, and a second call goes on where the first ended."""
+        for module in filter(is_transformers, model.modules()):
+            make_saveable(module)
+            _check_tokens(module, self.group)
+        for module in model.modules():  # a block comes before its layers
+            known = architecture_of(module)
+            part = known.sharded.get(type(module).__qualname__) if known else None
+            if part is not None or isinstance(module, QuantLinear | QuantExperts):
+                with all_or_nothing(module.modules()):
+                    self.split(module, part)
+                _trim_heap()
 
     def outcome(self, module: nn.Module) -> str | None:
         if isinstance(module, ColumnParallelLinear):
@@ -148,6 +154,7 @@ def shard_(model: nn.Module, group: Group = None) -> dict[str, str]:
 
     Every rank calls this with the same model, and from then on gives it the same input and gets
     the whole output. The result tells, by name, how each quantized layer is split.
+    Ctrl-C takes effect before the first layer is split, or after the last.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -159,10 +166,7 @@ def shard_(model: nn.Module, group: Group = None) -> dict[str, str]:
     for name, module in model.named_modules():
         if isinstance(module, ShardedModule) and module.group is not group:
             raise ValueError(f"{name or 'model'} is already sharded over another group")
-    for module in model.modules():  # a block comes before its layers
-        sharder.visit(module)
-    for module in filter(is_transformers, model.modules()):
-        make_saveable(module)
-        _check_tokens(module, group)
+    # Undoing it would need the whole weights, and would leave ranks that are done in disagreement.
+    finish(partial(sharder.split_all, model))
     outcomes = {name: sharder.outcome(module) for name, module in model.named_modules()}
     return {name: outcome for name, outcome in outcomes.items() if outcome}
