@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -202,6 +203,12 @@ def test_a_model_saved_in_each_version_loads(version):
     assert model.lm_head.activations == {1: None, 2: "int8"}[version]
 
 
+def test_experts_pickled_in_version_1_with_their_models_config_run():
+    experts, inputs, expected = torch.load(DATA / "experts_v1.pt", weights_only=False)
+    assert_near(experts(*inputs), expected)
+    assert experts.config.quantization_config.head is None
+
+
 def test_a_later_version_is_refused(tmp_path):
     quantized().save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
@@ -285,6 +292,27 @@ def test_a_failed_write_leaves_the_folder_as_it_was(
         model.save_pretrained(tmp_path, max_shard_size="50kB")
     assert contents(tmp_path) == before
     assert_reloads(model, tmp_path)
+
+
+def test_what_sigkill_leaves_at_any_rename_is_one_model_again(tmp_path, monkeypatch):
+    folder, replace, remains = tmp_path / "model", os.replace, []
+    quantized().save_pretrained(folder)
+    before = contents(folder)
+
+    def copying(*paths):
+        replace(*paths)
+        remains.append(shutil.copytree(folder, tmp_path / str(len(remains))))
+
+    monkeypatch.setattr(os, "replace", copying)
+    quantized(format="fp6").save_pretrained(folder, max_shard_size="50kB")
+    assert [(left / "config.json").exists() for left in remains].index(True) == len(remains) - 1
+    for left in remains:
+        (hidden,) = left.glob(".saving-*")
+        is_new = (hidden / "arriving").exists()
+        for path in list((hidden / ("arriving" if is_new else "old")).iterdir()):
+            path.rename(left / path.name)
+        shutil.rmtree(hidden)
+        assert contents(left) == (contents(folder) if is_new else before)
 
 
 def test_a_kill_waits_until_the_files_are_in_place(tmp_path, monkeypatch):

@@ -41,13 +41,15 @@ def _swap(new: Path, folder: Path, old: Path, stale: Collection[str]) -> None:
     """Moves what `new` supersedes from `folder` to `old`, and then `new`'s files into `folder`.
     Last, it removes the scratch folder that holds the two.
 
-    config.json leaves first and arrives last, so that a mixture of the two never loads.
+    config.json leaves first and arrives last, so that a mixture of the two never loads. In between,
+    `new` is renamed, which tells whoever finds the remains which way to move the files.
     """
     names = _config_last(new)
     families = set(map(_family, [*names, *stale]))
     superseded = [name for name in reversed(_config_last(folder)) if _family(name) in families]
     moves = [(folder / name, old / name) for name in superseded]
-    moves += [(new / name, folder / name) for name in names]
+    arriving = new.with_name("arriving")
+    moves += [(new, arriving), *((arriving / name, folder / name) for name in names)]
     begun = []
     try:
         for source, target in moves:
