@@ -8,6 +8,7 @@ from gguf_files import small_model, write_model
 from transformers import LlamaForCausalLM
 
 from torchqkern import cli
+from torchqkern.cli import _devices
 from torchqkern.hf import load_gguf_tokenizer
 
 TEXT = "".join(f"hello, line {n} of the café's text\n" for n in range(6))
@@ -45,6 +46,14 @@ class Runner:
         status, out, err = self.attempt(*words)
         assert status in (1, 2) and out == ""
         assert err.startswith("torchqkern") and err.count("\n") == 1 and cause in err, err
+
+
+@pytest.fixture(autouse=True)
+def hidden_gpus(request, monkeypatch):
+    """Unless a test takes a device, the default is the CPU on any machine, in a new process too."""
+    if "device" not in request.fixturenames:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(_devices, "default", lambda: _devices.CPU)
 
 
 @pytest.fixture

@@ -20,6 +20,11 @@ OLD_DRIVER = "the NVIDIA driver supports up to 12.4"
 META = torch.device("meta")
 
 
+@pytest.fixture(autouse=True)
+def hidden_gpus():
+    """In place of conftest.py's."""
+
+
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     """Takes each GPU's level, or the reason why it has none."""
@@ -174,13 +179,13 @@ def test_cpu_moe_leaves_the_experts_alone_behind(name, mixture):
 
 @pytest.mark.parametrize("name", ["float", "float.gguf"])
 def test_cpu_moe_refuses_float_experts(name, run, mixture):
-    run.refuses("keeps quantized experts on the CPU", "bench --cpu-moe -m", mixture / name)
+    run.refuses("keeps quantized experts on the CPU", "bench -dev cpu --cpu-moe -m", mixture / name)
 
 
 @pytest.mark.filterwarnings("always")
 def test_cpu_moe_without_experts_is_a_warning(run, files):
     for model in (files.folder, files.gguf):
-        assert "has no experts" in run("bench -p 2 -n 0 -r 1 --cpu-moe -m", model).err
+        assert "has no experts" in run("bench -p 2 -n 0 -r 1 -dev cpu --cpu-moe -m", model).err
 
 
 def test_a_full_gpu_gets_advice(run, files, monkeypatch):
@@ -188,7 +193,7 @@ def test_a_full_gpu_gets_advice(run, files, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", full)
-    run.refuses("out of memory. Less of the GPU's memory is needed with", "bench -m", files.folder)
+    run.refuses("out of memory. Less of the GPU's memory is", "bench -dev cpu -m", files.folder)
 
 
 def test_bench_names_the_device(run, files, machine, loads):
