@@ -345,6 +345,11 @@ def test_saving_replaces_the_previous_checkpoint_and_nothing_else(tmp_path):
     ]
 
 
+def test_a_rank_that_writes_nothing_leaves_the_folder_for_the_one_that_does(tmp_path):
+    quantized().save_pretrained(tmp_path / "new", is_main_process=False)
+    assert contents(tmp_path / "new") == {}
+
+
 def test_a_given_state_dict_is_what_is_saved(tmp_path):
     model, other = quantized(), quantized()
     model.save_pretrained(tmp_path, state_dict=other.state_dict())

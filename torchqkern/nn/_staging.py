@@ -85,6 +85,7 @@ def staged(folder: str | os.PathLike[str], stale: Collection[str] = ()) -> Itera
                 os.fsync(file.fileno())
         with _signals_held():
             _swap(new, folder, old, stale)
+        is_new = False  # it stays even if empty, since another rank may be about to write there
     finally:
         shutil.rmtree(new, ignore_errors=True)
         # Only if empty: should undoing the moves fail too, `old` has the previous files.
