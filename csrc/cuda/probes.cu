@@ -126,6 +126,18 @@ __global__ void cluster_probe(const Probe p) {
   ptx::sync_cluster();
 }
 
+// Whichever of two blocks counts last reads what the other wrote. The count carries into the high
+// word.
+__global__ void atomics_probe(const Probe p) {
+  if (threadIdx.x != 0) return;
+  uint64_t* words = reinterpret_cast<uint64_t*>(p.output);
+  const uint64_t start = uint64_t{p.in(0)} << 32 | 0xffffffff;
+  ptx::swap_if_equal(words, 0, start);
+  words[1 + blockIdx.x] = p.in(1 + blockIdx.x);
+  if (ptx::count_in_order(words) != start + 1) return;
+  words[3] = words[1] * words[2] + ptx::load_current(words);
+}
+
 // The box hangs over the last row and the last column.
 __global__ void copy_box_probe(const __grid_constant__ Probe p) {
   uint32_t* box = reinterpret_cast<uint32_t*>(ptx::shared_memory());
@@ -179,6 +191,7 @@ const Entry kEntries[] = {
     {"transpose", Level::sm75, 1, launch<transpose_probe, Probe>},
     {"mma_f16", Level::sm75, 1, launch<mma_probe<DType::f16>, Probe>},
     {"mma_bf16", Level::sm80, 1, launch<mma_probe<DType::bf16>, Probe>},
+    {"atomics", Level::sm75, 2, launch<atomics_probe, Probe>},
     {"cluster", Level::sm90, 2, launch<cluster_probe, Probe>},
     {"copy_box", Level::sm90a, 1, launch<copy_box_probe, Probe>},
     {"wgmma_f16", Level::sm90a, 1, launch<wgmma_probe<DType::f16>, Probe>},
@@ -195,7 +208,10 @@ bool run_probe(const Queue& queue, std::string_view name, const uint32_t* input,
     if (entry.level == Level::sm90a) {
       probe.map = make_tensor_map({input, 30, 60, 256, kBoxRows, kSwizzledRowBytes / 4, true});
     }
-    entry.launch(queue, {entry.blocks, kThreads, kBoxBytes + 8, entry.blocks}, probe);
+    entry.launch(
+        queue,
+        {entry.blocks, kThreads, kBoxBytes + 8, entry.level >= Level::sm90 ? entry.blocks : 1},
+        probe);
     return true;
   }
   throw std::runtime_error("no probe is called " + std::string(name));

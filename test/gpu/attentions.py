@@ -54,3 +54,25 @@ class Attention:
         operands = self.query.double(), *self.clean, self.formats
         expected = attention(*operands, op=reference.attention, **self.options)
         return is_near(results, expected, rounded=True)
+
+
+class Decoding:
+    """One query for each sequence, over one long block each, as a recorded decode step has them."""
+
+    def __init__(self, gpu, lengths, dim, dtype, rotation=0, heads=(2, 1), capacity=1024, window=0):
+        self.gpu, self.lengths, batch = gpu, torch.tensor(lengths), len(lengths)
+        table = torch.arange(batch)[:, None].expand(batch, 50 if window else 1)
+        self.arguments = [
+            torch.randn(batch, heads[0], dim).to(dtype),
+            *torch.randn(2, batch, heads[1], capacity, dim).half(),
+            *("f16", "f16", table, torch.arange(batch + 1), self.lengths, torch.randn(heads[0])),
+            *(dim**-0.5, 0.0, window, None, None, rotation),
+        ]
+
+    def run(self, plan=None):
+        with self.gpu.forcing(plan) if plan else nullcontext():
+            return self.gpu.paged_attention(*self.arguments)
+
+    def is_right(self, results):
+        expected = reference.paged_attention(self.arguments[0].double(), *self.arguments[1:])
+        return is_near(results, expected, rounded=True)

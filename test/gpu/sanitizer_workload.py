@@ -9,6 +9,7 @@ import torchqkern as tq
 from torchqkern._backends import cuda
 from torchqkern._formats import GGML, KV, lookup, random_canonical
 from torchqkern._weights.tensor import from_canonical
+from torchqkern.cli import _check
 
 
 def randn(device, dtype, *shape):
@@ -80,12 +81,22 @@ def attention(hooks, device, halves):
         pool.attend([0, 1], randn(device, dtype, 41, 4, 64), [40, 1])
 
 
+def layer(device):
+    for name, check, formats in _check._checks(torch.device(device)):
+        if name in ("decode", "rope_write", *_check.layer.CHECKS):
+            for format in {"f16", "iq4_nl", "q5_1"} & set(formats):
+                assert all(
+                    error <= bound for _, error, bound in check(format, torch.device(device))
+                )
+
+
 def run(hooks, device, formats):
     halves = [torch.float16] + [torch.bfloat16] * (hooks.level(0) != "sm75")
     for format in formats:
         weights(hooks, device, halves, format)
     experts(device, halves)
     attention(hooks, device, halves)
+    layer(device)
 
 
 if __name__ == "__main__":

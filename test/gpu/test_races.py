@@ -10,11 +10,12 @@ from itertools import product
 import pytest
 import sanitizer_workload
 import torch
-from attentions import Attention, tilings
+from attentions import Attention, Decoding, tilings
 from matmuls import Experts, Matmul, one_per_engine
 from redirect import Redirect
 from simt.emulator import emulated
 from support import assert_same
+from test_layer_ops import route_arguments
 
 from tools.native_build import CSRC
 from torchqkern import reference
@@ -41,6 +42,18 @@ class Hadamard:
         return torch.allclose(y, reference.hadamard(self.x, 512), atol=1e-5)
 
 
+class Route:
+    def __init__(self, gpu):
+        self.gpu, self.arguments = gpu, route_arguments(torch.float32, 2, 1024, 11, 11)
+
+    def run(self, plan):
+        return self.gpu.route(*self.arguments)
+
+    def is_right(self, results):
+        pairs = zip(results, reference.route(*self.arguments), strict=True)
+        return all(torch.allclose(*pair, atol=1e-4) for pair in pairs)
+
+
 def kernels(emulator, card):
     """(case, plan) for each kernel of the card that has a barrier, and each way through it."""
     emulator.use(card)
@@ -53,6 +66,8 @@ def kernels(emulator, card):
     yield scaled, None
     yield Experts(emulator, "q4_0", tokens=90, experts=40, rows=16, columns=32), None
     yield Hadamard(emulator), None
+    yield Route(emulator), None
+    yield Decoding(emulator, [260], 256, torch.float32, rotation=256, capacity=260), None
     yield Attention(emulator, 8, 70, 32, torch.float32), None
     for formats in product(["f16", "q8_0"], repeat=2):
         # The last keys are hidden, and are NaN.

@@ -68,6 +68,16 @@ def test_unseen_blocks_need_not_exist(sequences, dtype, backend):
         assert is_near(results, expected_of(inputs), backend.rounds_attention)
 
 
+@query_dtypes
+@pytest.mark.parametrize("sequences", SEQUENCES)
+def test_the_output_is_rotated(sequences, dtype, backend):
+    inputs = paged_inputs(SEQUENCES[sequences], ("q8_0", "q4_0"), 16, dtype=dtype)
+    output, logsumexp = expected_of(inputs)
+    results = paged(inputs | {"key_mask": None, "logit_offsets": None, "output_rotation": 16})
+    assert results[0].dtype == dtype
+    assert is_near(results, (reference.hadamard(output, 16), logsumexp), backend.rounds_attention)
+
+
 def test_strided_tensors_and_either_type_of_index(backend):
     inputs = paged_inputs(SEQUENCES["decode"], ("q8_0", "q4_0"), 16)
     expected = paged(inputs)

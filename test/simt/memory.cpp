@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -18,6 +19,9 @@ namespace {
 using Region = std::span<char>;
 std::vector<Region> allocations, inputs;
 
+// What the last call left in each of its allocations, while the next is to start with that.
+std::optional<std::vector<std::vector<char>>> leftovers;
+
 bool hidden = false;
 struct sigaction usual_handler;
 
@@ -27,6 +31,12 @@ std::vector<std::pair<char*, char>> delayed;  // bytes that land when the kernel
 Region pages_of(Region region) {
   const size_t before = reinterpret_cast<uintptr_t>(region.data()) % getpagesize();
   return {region.data() - before, region.size() + before};
+}
+
+std::vector<std::vector<char>> contents() {
+  std::vector<std::vector<char>> copies;
+  for (const Region region : allocations) copies.emplace_back(region.begin(), region.end());
+  return copies;
 }
 
 void protect(int access) {
@@ -43,7 +53,11 @@ void* allocate(int64_t bytes) {
   auto* start = static_cast<char*>(
       mmap(nullptr, size + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   if (start == MAP_FAILED || mprotect(start + size, page, PROT_NONE)) throw std::bad_alloc();
-  return std::memset(allocations.emplace_back(start + size - bytes, bytes).data(), kPoison, bytes);
+  const size_t index = allocations.size();
+  const Region region = allocations.emplace_back(start + size - bytes, bytes);
+  if (leftovers && index < leftovers->size() && (*leftovers)[index].size() == region.size())
+    return std::memcpy(region.data(), (*leftovers)[index].data(), bytes);
+  return std::memset(region.data(), kPoison, bytes);
 }
 
 bool is_memory_hidden() { return hidden; }
@@ -64,9 +78,7 @@ void show_memory() {
 }
 
 void mark_release() {
-  at_release.clear();
-  if (settings.removed_site.empty()) return;  // it takes too long for every test
-  for (const Region region : allocations) at_release.emplace_back(region.begin(), region.end());
+  if (!settings.removed_site.empty()) at_release = contents();  // too slow for every test
 }
 
 void delay_unreleased_writes() {
@@ -91,7 +103,14 @@ TQ_EXPORT const char* simt_add_input(char* start, int bytes) {
   return "";
 }
 
+// Whether memory starts as the call before left it, as that of torch's allocator does.
+TQ_EXPORT const char* simt_reuse_memory(int reuses) {
+  reuses ? void(leftovers.emplace()) : leftovers.reset();
+  return "";
+}
+
 TQ_EXPORT const char* simt_free_all() {
+  if (leftovers) leftovers = contents();
   for (const Region region : allocations)
     munmap(pages_of(region).data(), pages_of(region).size() + getpagesize());
   allocations.clear(), inputs.clear();

@@ -2,6 +2,8 @@
 // try their share of its starts, so a token waits for one or two.
 #pragma once
 
+#include <cfloat>
+
 #include "cuda/attention/formats.h"
 #include "cuda/elements.cuh"
 #include "formats/search.h"
@@ -9,6 +11,20 @@
 namespace tq::cuda::attention {
 
 inline constexpr int kBlockLanes = 8;
+
+// Whether a token with this slot is written to a pool of so many positions.
+__device__ inline bool is_stored(int64_t slot, int64_t positions) {
+  TQ_DEVICE_ASSERT(slot >= -1 && slot < positions, "slots must be positions of the pool, or -1");
+  return slot >= 0;
+}
+
+// An infinity stays one. A number that rounding would make one becomes NaN, which no cap hides.
+__device__ inline float storable(float number, DType dtype) {
+  const float limit = dtype == DType::f32   ? FLT_MAX
+                      : dtype == DType::f16 ? 0x1.ffdffep15f
+                                            : 0x1.fefffep127f;
+  return fabsf(number) > limit && fabsf(number) <= FLT_MAX ? __builtin_nanf("") : number;
+}
 
 // What a format's description says of its encoder, for a kernel to read when it runs.
 struct Encoding {
@@ -54,13 +70,16 @@ struct IntegerGrid {
 template <bool HasTable>
 class BlockEncoder {
  public:
-  __device__ BlockEncoder(const RowFormat& format, const Encoding& encoding,
-                          const float (&x)[kKvBlock])
-      : format_(format), encoding_(encoding), x_(x) {}
+  // All lanes of the warp must do this and write. `own` are the numbers 4j to 4j + 3 of lane j.
+  __device__ BlockEncoder(const RowFormat& format, const Encoding& encoding, float4 own)
+      : format_(format), encoding_(encoding), own_{own.x, own.y, own.z, own.w} {
+    const int first_lane = threadIdx.x % kWarpSize / kBlockLanes * kBlockLanes;
+#pragma unroll
+    for (int i = 0; i < kKvBlock; ++i) x_[i] = ptx::shuffle(own_[i % 4], first_lane + i / 4);
+  }
 
-  // All lanes of the warp must call it. `own` are the numbers 2j, 2j + 1, 2j + 16 and 2j + 17 of
-  // lane j. A block that does not fit gets a NaN for its scale. A null `block` is not written.
-  __device__ void write(const float (&own)[4], uint8_t* block) const {
+  // A block that does not fit gets a NaN for its scale. A null `block` is not written.
+  __device__ void write(uint8_t* block) const {
     bool fits = true;
 #pragma unroll
     for (int i = 0; i < kKvBlock; ++i) fits &= fabsf(x_[i]) <= encoding_.limit;
@@ -70,26 +89,24 @@ class BlockEncoder {
     const float inverse = Search::inverse_or_zero(ptx::f16_to_float(scale));
 
     const int j = threadIdx.x % kBlockLanes;
-    int codes[4];
-    uint32_t high_bits = 0;
+    const bool has_bytes = format_.code_bits == 8;
+    uint32_t bytes = 0, high_bits = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      codes[i] = grid().code(fits ? (own[i] - ptx::f16_to_float(offset)) * inverse : 0);
-      high_bits |= uint32_t(codes[i] >> 4 & 1) << (2 * j + i % 2 + i / 2 * 16);
+      const int code = grid().code(fits ? (own_[i] - ptx::f16_to_float(offset)) * inverse : 0);
+      bytes |= uint32_t(has_bytes ? (code - 127) & 255 : code & 15) << 8 * i;
+      high_bits |= uint32_t(code >> 4 & 1) << (4 * j + i);
     }
     for (int bit = 1; bit < kBlockLanes; bit *= 2) high_bits |= ptx::shuffle_xor(high_bits, bit);
+    // The numbers i and i + 16 share a byte of nibbles, so the lanes j and j + 4 share four.
+    const uint32_t others = ptx::shuffle_xor(bytes, kBlockLanes / 2);
     if (!block) return;
     if (j < (format_.has_offset ? 4 : 2)) block[j] = (j < 2 ? scale : offset) >> j % 2 * 8;
     if (format_.code_bits == 5 && j < 4) block[format_.high_bits_at + j] = high_bits >> 8 * j;
-    uint8_t* mine = block + format_.codes_at + 2 * j;
+    if (!has_bytes && j >= kBlockLanes / 2) return;
+    if (!has_bytes) bytes |= others << 4;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (format_.code_bits == 8) {
-        mine[i] = codes[i] - 127, mine[16 + i] = codes[2 + i] - 127;
-      } else {
-        mine[i] = (codes[i] & 15) | codes[2 + i] << 4;
-      }
-    }
+    for (int i = 0; i < 4; ++i) block[format_.codes_at + 4 * j + i] = bytes >> 8 * i;
   }
 
  private:
@@ -146,7 +163,7 @@ class BlockEncoder {
 
   const RowFormat& format_;
   const Encoding& encoding_;
-  const float (&x_)[kKvBlock];
+  float own_[4], x_[kKvBlock];
 };
 
 }  // namespace tq::cuda::attention

@@ -4,6 +4,7 @@
 // A block takes 16 rows, four in each warp, and 32 keys a step, 128 columns at a time. For the
 // logits a lane has one key; for the output it has four columns of every 128.
 #include "cuda/attention/kernels.cuh"
+#include "cuda/attention/merge.cuh"
 #include "cuda/attention/tiles.cuh"
 
 namespace tq::cuda::attention {
@@ -83,6 +84,7 @@ __global__ void __launch_bounds__(kFp32Threads, Slabs == 1 ? 3 : 2)
   follow_earlier_kernels();
   const Work work(a, kFp32Rows, kFp32Keys);
   if (work.rows <= 0) return;
+  Merger(a, work).prepare();
   load_queries(a, work);
   float4* weights = shared_at<float4>(a.layout.bias) + warp() * kFp32Keys;
   Row rows[kWarpRows];
@@ -134,6 +136,7 @@ __global__ void __launch_bounds__(kFp32Threads, Slabs == 1 ? 3 : 2)
       output.store(slab * kFp32Columns + 4 * lane() + 2, {s.z, s.w});
     }
   }
+  Merger(a, work).merge();
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/attention/kernels.cuh"
+#include "cuda/attention/merge.cuh"
 #include "cuda/attention/warp.cuh"
 
 namespace tq::cuda::attention {
@@ -70,6 +71,7 @@ __global__ void __launch_bounds__(kTilings[Index].threads(),
     step.keys().start_copies(work.end_key - work.first_key);
     if (value.is_staged()) step.values().start_copies(work.end_key - work.first_key);
   }
+  if constexpr (merges_itself(Index)) Merger(a, work).prepare();
   for (int first = work.first_key; first < work.end_key; first += Shape.keys(), step.parity ^= 1) {
     const int left = work.end_key - first, later = left - Shape.keys();
     wait_for_tile(value);
@@ -109,6 +111,7 @@ __global__ void __launch_bounds__(kTilings[Index].threads(),
     warp.add_values(weights, shared_at(value.tile));
   }
   warp.write(a, work);
+  if constexpr (merges_itself(Index)) Merger(a, work).merge();
 }
 
 template <DType T>

@@ -1,8 +1,9 @@
-// Launches attention, and merges what the splits of the keys leave.
+// Launches attention and, after a kernel for many rows, merges what the splits of the keys leave.
 #include <bit>
 #include <cfloat>
 
 #include "cuda/attention/kernels.cuh"
+#include "cuda/attention/merge.cuh"
 
 namespace tq::cuda::attention {
 namespace {
@@ -20,28 +21,30 @@ __global__ void merge_kernel(const __grid_constant__ Merging m) {
   const int column = item % fours * 4;
   const bool exists = row < a.output_rows();
 
-  Softmax softmax;
-  float4 sum = {};
-  const auto absorb = [&](const Softmax& other, float4 theirs) {
-    const float2 f = softmax.absorb(other);
-    sum = {sum.x * f.x + theirs.x * f.y, sum.y * f.x + theirs.y * f.y, sum.z * f.x + theirs.z * f.y,
-           sum.w * f.x + theirs.w * f.y};
-  };
+  Partial all;
 #pragma unroll 4
-  for (int split = first; exists && split < a.splits; split += m.lanes) {
-    const float* partial = a.partial(row, split);
-    absorb({partial[0], partial[1]}, *reinterpret_cast<const float4*>(partial + 4 + column));
-  }
+  for (int split = first; exists && split < a.splits; split += m.lanes)
+    all.absorb(Partial::load(a, row, split, column));
   for (int bit = 1; bit < m.lanes; bit *= 2) {
-    const auto theirs = [&](float value) { return ptx::shuffle_xor(value, bit); };
-    const Softmax other{theirs(softmax.maximum), theirs(softmax.total)};
-    absorb(other, {theirs(sum.x), theirs(sum.y), theirs(sum.z), theirs(sum.w)});
+    const auto theirs = [&](auto value) { return Exchange::shuffled(value, bit); };
+    all.absorb({{theirs(all.softmax.maximum), theirs(all.softmax.total)}, theirs(all.sum)});
   }
   if (!exists || first > 0) return;
   const int head = (a.is_paged() ? row : row / a.queries) % a.query_heads;
-  const float factor = softmax.finish(a, head, column == 0 ? a.logsumexp + row : nullptr);
-  store_two(a.output, a.dtype, row, column, a.value.dim, {sum.x * factor, sum.y * factor});
-  store_two(a.output, a.dtype, row, column + 2, a.value.dim, {sum.z * factor, sum.w * factor});
+  store_output(a, row, column, all.finish(a, head, column == 0 ? a.logsumexp + row : nullptr));
+}
+
+void merge_and_rotate(const Queue& queue, const Arguments& a) {
+  if (a.splits > 1) {
+    const int lanes = std::min<int>(std::bit_ceil<unsigned>(ceil_div(a.splits, 4)), kWarpSize);
+    launch<merge_kernel>(queue,
+                         early_grid_for_items(a.output_rows() * ceil_div(a.value.dim, 4) * lanes),
+                         Merging{a, lanes});
+  }
+  if (a.output_rotation == 1) return;
+  StridedRows rows{static_cast<uint8_t*>(a.output), float_format(a.dtype).id, a.value.dim};
+  rows.add_axis(a.output_rows(), a.value.dim * size_of(a.dtype));
+  hadamard(queue, rows, a.output_rotation, a.output);
 }
 
 }  // namespace
@@ -63,9 +66,12 @@ void attend(const Queue& queue, Scratch& scratch, const Problem& p) {
                   : p.scale,
               p.group(),
               int(blocks),
-              plan.splits};
-  if (plan.splits > 1)
-    a.partials = scratch.take<float>(p.output_rows() * plan.splits * a.partial_stride());
+              plan.splits,
+              merges_itself(plan.tiling)};
+  if (a.splits > 1 || a.rotates_itself())
+    a.partials = scratch.take<float>(p.output_rows() * a.partial_slots() * a.partial_stride());
+  if (a.splits > 1 && a.merges_itself)
+    a.arrivals = Arrivals(scratch, blocks * p.kv_heads * (a.split_groups() + 1));
 
   const Grid grid{.blocks = blocks * p.kv_heads * plan.splits,
                   .threads = is_fp32 ? kFp32Threads : kTilings[plan.tiling].threads(),
@@ -78,11 +84,7 @@ void attend(const Queue& queue, Scratch& scratch, const Problem& p) {
   } else {
     launch_attention<DType::bf16>(queue, grid, a, plan.tiling);
   }
-  if (plan.splits == 1) return;
-  const int lanes = std::min<int>(std::bit_ceil<unsigned>(ceil_div(plan.splits, 4)), kWarpSize);
-  launch<merge_kernel>(queue,
-                       early_grid_for_items(p.output_rows() * ceil_div(p.value.dim, 4) * lanes),
-                       Merging{a, lanes});
+  if (!a.merges_itself) merge_and_rotate(queue, a);
 }
 
 }  // namespace tq::cuda::attention

@@ -15,6 +15,11 @@ struct Cache {
   KvFormatId format;
   int dim;
   int64_t page_stride, head_stride, row_stride;
+
+  constexpr uint8_t* row(int64_t page, int64_t head, int64_t position) const {
+    return const_cast<uint8_t*>(data) + page * page_stride + head * head_stride +
+           position * row_stride;
+  }
 };
 
 // Over (batch, query heads, queries). A paged call's query has no batch; its mask's is the
@@ -56,6 +61,7 @@ struct Problem {
   void* output;  // (batch, query heads, queries, value.dim); if paged, (queries, query heads, ...)
   float* logsumexp;            // likewise
   const float* logit_offsets;  // likewise, or null; added to the products of queries and keys
+  int output_rotation;         // the size of the Hadamard blocks; 1 for none
 
   constexpr bool is_paged() const { return bool(paging.query_starts); }
   constexpr int group() const { return query_heads / kv_heads; }
@@ -101,7 +107,7 @@ void write_slots(const Queue& queue, const StridedRows& source, int heads, const
 // out: (rows, dim)
 void read_rows(const Queue& queue, const StridedRows& source, DType dtype, void* out);
 
-// `source` holds floats, and `out` has their type.
+// `source` holds floats, and `out` has their type. It may be `source`, if that is contiguous.
 void hadamard(const Queue& queue, const StridedRows& source, int block, void* out);
 
 }  // namespace tq::cuda::attention

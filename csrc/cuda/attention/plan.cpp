@@ -99,11 +99,10 @@ Plan choose_plan(const Device& device, const Problem& p) {
   const int64_t seen = p.window ? std::min<int64_t>(p.keys, int64_t{p.window} + rows) : p.keys;
   const int64_t steps =
       std::max<int64_t>(ceil_div(seen, is_fp32 ? kFp32Keys : kTilings[tiling].keys()), 1);
-  // A split writes all its rows in FP32, which many rows repay only over many steps.
-  const int64_t most = std::min<int64_t>(steps / (rows > 16 ? 8 : 2), kMaxSplits);
-  const int64_t splits =
-      std::max<int64_t>(std::min(room / (row_blocks(p, rows) * p.kv_heads), most), 1);
-  return {tiling, int(ceil_div(steps, ceil_div(steps, splits)))};
+  const int most = std::clamp<int64_t>(room / (row_blocks(p, rows) * p.kv_heads), 1, kMaxSplits);
+  if (p.is_paged() && merges_itself(tiling))
+    return {tiling, int(std::clamp<int64_t>(steps / least_split_steps(rows), 1, most))};
+  return {tiling, splits_for(steps, rows, most)};
 }
 
 std::optional<Plan>& forced_plan() {

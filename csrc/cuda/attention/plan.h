@@ -76,10 +76,25 @@ struct Layout {
 
 struct Plan {
   int tiling;
-  int splits;  // of the keys
+  int splits;  // of the keys; in a paged call that merges by itself, the most
 };
 
-inline constexpr int kMaxSplits = 256;
+inline constexpr int kFanIn = 16, kMaxSplits = kFanIn * kFanIn;  // see merge.cuh
+
+// The kernels for few rows, which decoding takes, merge their splits and rotate their output. With
+// more rows, that is too much for one block, and other kernels follow.
+constexpr bool merges_itself(int tiling) {
+  return tiling == kFp32Tiling || kTilings[tiling].rows() <= 16;
+}
+
+// A split writes all its rows in FP32, which many rows repay only over many steps.
+constexpr int least_split_steps(int rows) { return rows > 16 ? 8 : 2; }
+
+// Up to `most`, and no more than it takes to make the longest that short.
+constexpr int splits_for(unsigned steps, int rows, unsigned most) {
+  const unsigned splits = std::min(most, steps / least_split_steps(rows));
+  return splits > 1 ? ceil_div(steps, ceil_div(steps, splits)) : 1;
+}
 
 constexpr bool is_same_for_all_rows(const Mask& mask) {
   return mask.strides.head == 0 && mask.strides.query == 0;
@@ -91,7 +106,8 @@ int64_t row_blocks(const Problem& problem, int rows);
 Layout layout_of(const Problem& problem, int tiling);
 bool is_possible(const Device& device, const Problem& problem, int tiling);
 
-// Depends on shapes and alignments alone, so a call gives the same bits every time.
+// Depends on shapes and alignments alone, so a call gives the same bits every time. A paged call's
+// lengths are on the device, where its blocks leave out the splits that are too many for them.
 Plan choose_plan(const Device& device, const Problem& problem);
 
 // The plan that this thread's calls must use in place of the planner's, for tests and tuning.

@@ -1,8 +1,7 @@
 // Writing rows into a cache, reading them back, and their Hadamard rotation.
-#include <cfloat>
-
 #include "cuda/attention/decode.cuh"
 #include "cuda/attention/encode.cuh"
+#include "cuda/attention/exchange.cuh"
 #include "cuda/attention/ops.h"
 #include "cuda/launch.cuh"
 
@@ -18,7 +17,7 @@ struct Writing {
   DType source_dtype;
   RowFormat format;
   int64_t count;
-  // For a pool. `destination` then has its data alone.
+  // For a pool. `destination` then has its format alone.
   Indices slots;
   Cache pool;
   int heads, page_size;
@@ -29,11 +28,8 @@ struct Writing {
   __device__ uint8_t* target(int64_t row) const {
     if (!slots) return destination.row(row);
     const int64_t slot = slots(row / heads);
-    TQ_DEVICE_ASSERT(slot >= -1 && slot < pages * page_size,
-                     "slots must be positions of the pool, or -1");
-    if (slot < 0) return nullptr;
-    return destination.data + slot / page_size * pool.page_stride + row % heads * pool.head_stride +
-           slot % page_size * pool.row_stride;
+    if (!is_stored(slot, pages * page_size)) return nullptr;
+    return pool.row(slot / page_size, row % heads, slot % page_size);
   }
 };
 
@@ -49,7 +45,6 @@ struct Run {
   }
 };
 
-// An infinity stays one. A number that rounding would make one becomes NaN, which no cap hides.
 __global__ void write_floats_kernel(const __grid_constant__ Writing w) {
   follow_earlier_kernels();
   const Run run(w.format.dim);
@@ -57,16 +52,11 @@ __global__ void write_floats_kernel(const __grid_constant__ Writing w) {
   if (!target) return;
   const uint8_t* source = w.source.row(run.row);
   const DType dtype = w.format.dtype;
-  const float limit = dtype == DType::f32   ? FLT_MAX
-                      : dtype == DType::f16 ? 0x1.ffdffep15f
-                                            : 0x1.fefffep127f;
 #pragma unroll
   for (int done = 0; done < kKvBlock; done += kBlockLanes) {
     const int i = run.index * kKvBlock + done + threadIdx.x % kBlockLanes;
     if (i >= w.format.dim) break;
-    const float number = load_float(source, w.source_dtype, i);
-    store_float(target, dtype, i,
-                fabsf(number) > limit && fabsf(number) <= FLT_MAX ? __builtin_nanf("") : number);
+    store_float(target, dtype, i, storable(load_float(source, w.source_dtype, i), dtype));
   }
 }
 
@@ -75,18 +65,14 @@ __global__ void write_blocks_kernel(const __grid_constant__ Writing w) {
   follow_earlier_kernels();
   const Run run(w.format.dim);
   const uint8_t* source = w.source.row(min(run.row, w.count - 1));
-  const int lane = threadIdx.x % kWarpSize;
-  float own[4], x[kKvBlock];
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    own[i] = load_float(source, w.source_dtype,
-                        run.index * kKvBlock + lane % kBlockLanes * 2 + i % 2 + i / 2 * 16);
-#pragma unroll
-  for (int i = 0; i < kKvBlock; ++i)
-    x[i] = ptx::shuffle(own[i % 2 + i / 16 * 2], lane / kBlockLanes * kBlockLanes + i % 16 / 2);
+  const auto number = [&](int i) {
+    return load_float(source, w.source_dtype,
+                      run.index * kKvBlock + threadIdx.x % kBlockLanes * 4 + i);
+  };
+  const BlockEncoder<HasTable> encoder(w.format, w.encoding,
+                                       {number(0), number(1), number(2), number(3)});
   uint8_t* target = run.row < w.count ? w.target(run.row) : nullptr;
-  BlockEncoder<HasTable>(w.format, w.encoding, x)
-      .write(own, target ? target + run.index * w.format.run_bytes : nullptr);
+  encoder.write(target ? target + run.index * w.format.run_bytes : nullptr);
 }
 
 void write(const Queue& queue, Writing w) {
@@ -111,6 +97,7 @@ struct Reading {
 
 // A thread for each run of 32 numbers.
 __global__ void read_kernel(const __grid_constant__ Reading r) {
+  follow_earlier_kernels();
   const int runs = ceil_div(r.format.dim, kKvBlock), run = thread_item() % runs;
   const int64_t row = thread_item() / runs;
   if (row >= r.count) return;
@@ -125,29 +112,14 @@ __global__ void read_kernel(const __grid_constant__ Reading r) {
 constexpr int kHadamardThreads = 512;  // the largest power of two in a head
 static_assert(2 * kHadamardThreads > kMaxHeadDim);
 
-// A thread for each number. Butterflies within a warp are shuffles, and the others go through
-// shared memory.
+// A thread for each number.
 __global__ void __launch_bounds__(kHadamardThreads)
     hadamard_kernel(const __grid_constant__ Reading r) {
   follow_earlier_kernels();
   const int64_t row = thread_item() / r.format.dim;
   float value =
-      row < r.count
-          ? load_float(r.source.row(row), r.dtype, thread_item() % r.format.dim) / sqrtf(r.block)
-          : 0;
-  float* shared = reinterpret_cast<float*>(ptx::shared_memory());
-  for (int bit = 1; bit < r.block; bit *= 2) {
-    float other;
-    if (bit < kWarpSize) {
-      other = ptx::shuffle_xor(value, bit);
-    } else {
-      shared[threadIdx.x] = value;
-      ptx::sync_block();
-      other = shared[threadIdx.x ^ bit];
-      shared += blockDim.x;
-    }
-    value = threadIdx.x & bit ? other - value : other + value;
-  }
+      row < r.count ? load_float(r.source.row(row), r.dtype, thread_item() % r.format.dim) : 0;
+  value = Exchange().rotated(value, r.block);
   if (row < r.count) store_float(r.out, r.dtype, thread_item(), value);
 }
 
@@ -180,7 +152,7 @@ void write_rows(const Queue& queue, const StridedRows& source, const StridedRows
 
 void write_slots(const Queue& queue, const StridedRows& source, int heads, const Indices& slots,
                  const Cache& pool, int page_size, int64_t pages) {
-  const StridedRows destination{const_cast<uint8_t*>(pool.data), pool.format, pool.dim};
+  const StridedRows destination{nullptr, pool.format, pool.dim};
   write(queue, {.source = source,
                 .destination = destination,
                 .slots = slots,
@@ -192,19 +164,18 @@ void write_slots(const Queue& queue, const StridedRows& source, int heads, const
 
 void read_rows(const Queue& queue, const StridedRows& source, DType dtype, void* out) {
   const Reading r{source, RowFormat::of(source.format, source.dim), source.count(), out, dtype};
-  launch<read_kernel>(queue, grid_for_items(r.count * ceil_div(source.dim, kKvBlock)), r);
+  launch<read_kernel>(queue, early_grid_for_items(r.count * ceil_div(source.dim, kKvBlock)), r);
 }
 
 void hadamard(const Queue& queue, const StridedRows& source, int block, void* out) {
   const Reading r{source,           RowFormat::of(source.format, source.dim),
                   source.count(),   out,
                   dtype_of(source), block};
-  const int threads = std::max(block, 256),
-            rounds = 4;  // through shared memory: from 32 to 256 apart
+  const int threads = std::max(block, 256);
   launch<hadamard_kernel>(queue,
                           {.blocks = ceil_div(r.count * source.dim, threads),
                            .threads = threads,
-                           .shared_bytes = 4 * threads * rounds,
+                           .shared_bytes = Exchange::shared_bytes(threads),
                            .starts_early = true},
                           r);
 }

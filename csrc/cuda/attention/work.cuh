@@ -1,6 +1,7 @@
 // What both attention kernels share: a block's rows and keys, masks, and the end of the softmax.
 #pragma once
 
+#include "cuda/arrival.cuh"
 #include "cuda/attention/plan.h"
 #include "cuda/elements.cuh"
 #include "cuda/launch.cuh"
@@ -17,13 +18,21 @@ struct Arguments : Problem {
   int group_size;
   int row_blocks;
   int splits;
-  // With splits: (output rows, splits, partial_stride()), each a Softmax and then the weighted
-  // sums.
+  bool merges_itself;
+  // (output rows, partial_slots(), partial_stride()), each a Softmax and then the weighted sums.
   float* partials;
+  Arrivals arrivals;  // (split_blocks(), split_groups() + 1); see merge.cuh
 
+  constexpr unsigned split_blocks() const { return row_blocks * kv_heads; }
+  constexpr int split_groups() const { return ceil_div(splits, kFanIn); }
+  constexpr int partial_slots() const {
+    return splits + (merges_itself && splits > kFanIn ? split_groups() : 0);
+  }
+  // Whether rows go through `partials` even where the keys are not split.
+  constexpr bool rotates_itself() const { return merges_itself && output_rotation > 1; }
   constexpr int partial_stride() const { return 4 + round_up(value.dim, 4); }
-  __device__ float* partial(int64_t row, int split) const {
-    return partials + (row * splits + split) * partial_stride();
+  __device__ float* partial(int64_t row, int slot) const {
+    return partials + (row * partial_slots() + slot) * partial_stride();
   }
 };
 
@@ -75,17 +84,18 @@ __device__ inline float mask_bias(const Mask& mask, int64_t row_offset, int key)
 
 // One block's share: some rows of one sequence and KV head, and one split of the keys they see.
 struct Work {
-  int split, kv_head, sequence;
-  int first_query;  // of the sequence, among all of a paged call
-  int first_row, rows;
+  int split, splits, kv_head, sequence;
+  int first_query;      // of the sequence, among all of a paged call
+  int first_row, rows;  // with no rows, the block has nothing to do
   int keys, first_position;
   int first_key, end_key;
 
-  // Splits and heads are neighbours. The last rows come first, since they see the most keys.
+  // Heads are neighbours. The last rows come first, since they see the most keys, and so do the
+  // first splits, since a short sequence has no others.
   __device__ Work(const Arguments& a, int block_rows, int step_keys) {
-    split = blockIdx.x % a.splits;
-    kv_head = blockIdx.x / a.splits % a.kv_heads;
-    const int block = a.row_blocks - 1 - blockIdx.x / a.splits / a.kv_heads;
+    split = blockIdx.x / a.split_blocks();
+    kv_head = blockIdx.x % a.kv_heads;
+    const int block = a.row_blocks - 1 - blockIdx.x % a.split_blocks() / a.kv_heads;
     int queries = a.queries;
     if (a.is_paged()) {
       queries = find_sequence(a, block, block_rows);
@@ -101,10 +111,15 @@ struct Work {
     if (rows <= 0) return;
     const int first = seen_by(a, 0).first_key, end = seen_by(a, rows - 1).end_key;
     const unsigned steps = ceil_div(max(end - first, 0), step_keys);
-    first_key = first + steps / a.splits * step_keys * split +
-                min(unsigned(split), steps % a.splits) * step_keys;
-    end_key =
-        min(end, first_key + int(steps / a.splits + (split < int(steps % a.splits))) * step_keys);
+    splits = a.is_paged() && a.merges_itself ? splits_for(steps, block_rows, a.splits) : a.splits;
+    if (split >= splits) rows = 0;
+    const int each = steps / splits, longer = steps % splits;
+    first_key = first + (each * split + min(split, longer)) * unsigned(step_keys);
+    end_key = min(end, int(first_key + (each + (split < longer)) * unsigned(step_keys)));
+  }
+
+  __device__ bool leaves_partials(const Arguments& a) const {
+    return splits > 1 || a.rotates_itself();
   }
 
   // Rows past the last stand in for it.
@@ -147,10 +162,7 @@ struct Work {
       TQ_DEVICE_ASSERT(page >= 0 && page < a.paging.pages,
                        "block_table must name blocks of the pool");
     }
-    const auto at = [&](const Cache& c) {
-      return c.data + page * c.page_stride + kv_head * c.head_stride + key * c.row_stride;
-    };
-    key_row = at(a.key), value_row = at(a.value);
+    key_row = a.key.row(page, kv_head, key), value_row = a.value.row(page, kv_head, key);
   }
 
  private:
@@ -196,7 +208,7 @@ struct RowOutput {
   __device__ RowOutput(const Arguments& a, const Work& work, int block_row, Softmax softmax,
                        bool leader) {
     row = work.output_row(a, block_row);
-    if (a.splits == 1) {
+    if (!work.leaves_partials(a)) {
       factor = softmax.finish(a, work.head(a, block_row), leader ? a.logsumexp + row : nullptr);
       matrix = a.output, columns = a.value.dim, dtype = a.dtype;
       return;

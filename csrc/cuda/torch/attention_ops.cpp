@@ -1,19 +1,10 @@
 // The CUDA bindings of attention, paged_attention and the ops around a KV cache.
 #include "common/attention_calls.h"
 #include "common/kv_calls.h"
-#include "cuda/attention/ops.h"
-#include "cuda/torch/binding.h"
+#include "cuda/torch/cache.h"
 
 namespace tq::cuda::attention {
 namespace {
-
-// A dimension of one entry may have any stride, and must not make the rows look misaligned.
-int64_t step(const Tensor& t, int64_t dim) { return t.size(dim) > 1 ? byte_stride(t, dim) : 0; }
-
-Cache cache_of(Workspace& space, const KvRows& rows) {
-  const Tensor t = space.dense_rows(rows.tensor);
-  return {read(t), rows.format.id, rows.dim, step(t, 0), step(t, 1), step(t, 2)};
-}
 
 // With no `paging`, the call is dense. `keys` and `sequences` are as Problem has them.
 std::tuple<Tensor, Tensor> run(const AttentionCall& call, int64_t sequences, int64_t keys,
@@ -54,12 +45,8 @@ std::tuple<Tensor, Tensor> run(const AttentionCall& call, int64_t sequences, int
           .window = int(std::min(call.window, kMaxPositions)),
           .output = write(output),
           .logsumexp = write<float>(logsumexp),
-          .logit_offsets = static_cast<const float*>(space.dense(call.logit_offsets))});
-  if (call.output_rotation > 1) {
-    StridedRows all{write(output), float_format(call.dtype).id, call.value.dim};
-    all.add_axis(rows, call.value.dim * size_of(call.dtype));
-    hadamard(space.queue(), all, call.output_rotation, write(output));
-  }
+          .logit_offsets = static_cast<const float*>(space.dense(call.logit_offsets)),
+          .output_rotation = call.output_rotation});
   return {output, logsumexp};
 }
 
@@ -83,9 +70,6 @@ StridedRows strided(Workspace& space, const KvRows& rows) {
   for (int64_t i = 0; i + 1 < t.dim(); ++i) result.add_axis(t.size(i), byte_stride(t, i));
   return result;
 }
-
-// A tensor's memory may be shared until it is asked for as mutable.
-void unshare(const KvRows& cache) { write(cache.tensor); }
 
 void run_kv_write(const KvWriteCall& call) {
   Workspace space(call.cache.tensor);

@@ -25,6 +25,7 @@ RECORDED = {
     "transpose": "610103129df57069",
     "mma_f16": "e91a7a95b199919d",
     "mma_bf16": "d24ae19e44ee4cac",
+    "atomics": "2f44ebf29d827d9c",
     "cluster": "5b48efea6a47ad19",
     "copy_box": "23a4009a42328c16",
     "wgmma_f16": "fb043157ae8a0ed8",

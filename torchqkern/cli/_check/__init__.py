@@ -8,7 +8,7 @@ import torch
 
 from torchqkern._backends import cpu, cuda
 from torchqkern._formats import FPX, GGML, KV, KV_DTYPES, lookup
-from torchqkern.cli._check import attention, weights
+from torchqkern.cli._check import attention, layer, weights
 from torchqkern.cli._check.measures import (
     BF16_ATTENTION_SLACK,
     FFN_SLACK,
@@ -63,6 +63,9 @@ def _checks(device: torch.device) -> list[tuple[str, Check, tuple[str, ...]]]:
         ("hadamard", attention.hadamard, tuple(KV_DTYPES)),
         ("attention", attention.dense, KV),
         ("paged_attention", attention.paged, KV),
+        ("decode", attention.decode, tuple(KV_DTYPES)),
+        *((name, check, tuple(KV_DTYPES)) for name, check in layer.CHECKS.items()),
+        ("rope_write", layer.rope_write, KV),
     ]
 
 

@@ -100,3 +100,15 @@ def paged(format: str, device: torch.device) -> Cases:
         yield from _attends(
             "paged_attention", "3 sequences", device, query, *pools, *sequences, *options
         )
+
+
+def decode(format: str, device: torch.device) -> Cases:
+    """A long sequence, whose splits a GPU merges in two levels, beside a short one."""
+    dtype, pool = KV_DTYPES[format], _randn(1, 1, _KEYS, 32).to(KV_DTYPES[format])
+    if dtype not in activation_dtypes(device):
+        return
+    table = torch.zeros(2, 50, dtype=torch.int32)
+    sequences = table, torch.arange(3), torch.tensor([4 * _KEYS, 9])
+    query, options = _randn(2, 4, 32, seed=1).to(dtype), (None, 0.2, 0, 0, None, None, 32)
+    rest = pool, pool, format, format, *sequences, *options
+    yield from _attends("paged_attention", "a rotated output", device, query, *rest)
