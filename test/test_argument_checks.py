@@ -38,6 +38,8 @@ def sound_calls():
     seen = torch.ones(2, 8, dtype=torch.bool)
     rope = x, x[:, :4], x[:, :4], 4, 2, x[0, :8], x[0, :8], 1e-5, 0.0
     pools, balance = (random_canonical("q8_0", 2, 2, 5, 32)[0], cache[1]), torch.ones(3, 2, 16)
+    packed, scales, *_ = map(list, zip(matrix, weight("q4_0", 40, 64), strict=True))
+    gate_up = packed, scales, [None, torch.ones(40)], "fp6_e3m2 q4_0", [40, 40], 64
     return [
         ("quantize", torch.ones(4, 64), "q4_0"),
         ("pack", torch.ones(4, 36, dtype=torch.uint8), "q4_0", 64),
@@ -82,6 +84,8 @@ def sound_calls():
             True,
         ),
         ("route", x, x[0], 1e-5, 0.0, torch.ones(5, 64).half(), 2, True, x[:1]),
+        ("fused_linear", x, *gate_up, x[0], 1e-5, 1.0, "silu", x[:, :40], 0.5, None),
+        ("fused_moe_ffn", *ffn, "silu", 1.702, 7.0, None, x, 0.5, x, x[:, 0]),
     ]
 
 
@@ -94,6 +98,9 @@ def variations(value):
         for dim in range(value.dim()):
             yield value.narrow(dim, 0, max(value.shape[dim] - 1, 0))
             yield torch.cat([value] * 10, dim)
+    elif isinstance(value, list):
+        yield from ([], value[:1], value * 2)
+        yield from ([*value[:-1], last] for last in variations(value[-1]))
     elif isinstance(value, torch.dtype):
         yield from (torch.float64, torch.uint8, torch.bfloat16)
     elif isinstance(value, float):

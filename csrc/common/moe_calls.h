@@ -8,9 +8,10 @@
 
 namespace tq {
 
+inline constexpr double kDefaultAlpha = 1.702, kDefaultLimit = 7.0;  // as in the schema
+
 inline Gating parse_gating(const Text& activation, double alpha, double limit) {
   using enum Gating::Kind;
-  constexpr double kDefaultAlpha = 1.702, kDefaultLimit = 7.0;  // as in the schema
   if (activation == "clamped_swiglu") {
     TQ_CHECK(std::isfinite(alpha), "alpha must be finite, got ", alpha);
     TQ_CHECK(limit > 0, "limit must be positive, got ", limit);

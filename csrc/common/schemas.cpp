@@ -45,6 +45,15 @@ constexpr const char* kSchemas[] = {
     "int value_rotation, bool with_offsets) -> (Tensor, Tensor)",
     "route(Tensor x, Tensor norm_weight, float eps, float offset, Tensor router_weight, int top_k, "
     "bool normalize, Tensor? shared_gate) -> (Tensor, Tensor, Tensor, Tensor)",
+    "fused_linear(Tensor x, Tensor[] packed, Tensor[] scales, Tensor?[] biases, str formats, "
+    "int[] out_features, int in_features, Tensor? norm_weight, float eps, float offset, "
+    "str? activation, Tensor? residual, float residual_scale, str? activations) -> Tensor",
+    "fused_moe_ffn(Tensor x, Tensor expert_ids, Tensor router_weights, "
+    "Tensor gate, Tensor gate_scales, str gate_format, "
+    "Tensor? up, Tensor? up_scales, str? up_format, "
+    "Tensor down, Tensor down_scales, str down_format, Tensor? gate_up_bias, Tensor? down_bias, "
+    "int intermediate_size, str activation, float alpha, float limit, str? activations, "
+    "Tensor? residual, float residual_scale, Tensor? shared, Tensor? shared_weight) -> Tensor",
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 // read no tensor's memory, so it need have none. Metal's kernels and the fake ones begin with
 // these.
 #include "common/attention_calls.h"
+#include "common/fused_calls.h"
 #include "common/kv_calls.h"
 #include "common/layer_calls.h"
 #include "common/moe_calls.h"
@@ -50,6 +51,8 @@ STABLE_TORCH_LIBRARY_IMPL(_torchqkern_checks, CompositeExplicitAutograd, m) {
   m.impl("rope", kCheckOnly<check_rope>);
   m.impl("rope_write", kCheckOnly<check_rope_write>);
   m.impl("route", kCheckOnly<check_route>);
+  m.impl("fused_linear", kCheckOnly<check_fused_linear<Panels>, check_fused_linear<Tiles>>);
+  m.impl("fused_moe_ffn", kCheckOnly<check_fused_moe_ffn<Panels>, check_fused_moe_ffn<Tiles>>);
 }
 
 }  // namespace tq

@@ -24,6 +24,13 @@ def one_per_engine(gpu, format, splits=1):
     return {plan.engine: plan for plan in reversed(possible_plans(gpu, format, splits))}.values()
 
 
+def is_rounded(y, expected):
+    """Every element is the float64 result, to the rounding of its type and of FP32 sums."""
+    scale = expected.square().mean(-1, keepdim=True).sqrt()
+    bound = expected.abs() * torch.finfo(y.dtype).eps / 2 + 2e-5 * scale
+    return y.shape == expected.shape and bool(((y.double() - expected).abs() <= bound).all())
+
+
 class Matmul:
     def __init__(self, gpu, format, tokens, rows, columns, dtype, bias=True):
         self.gpu, self.format = gpu, format
@@ -44,11 +51,7 @@ class Matmul:
         return reference.linear(self.x.double(), self.data, self.scales, self.bias, self.format)
 
     def is_right(self, y):
-        """Every element is the float64 result, to the rounding of its type and of FP32 sums."""
-        expected = self.expected()
-        scale = expected.square().mean(-1, keepdim=True).sqrt()
-        bound = expected.abs() * torch.finfo(y.dtype).eps / 2 + 2e-5 * scale
-        return y.shape == expected.shape and bool(((y.double() - expected).abs() <= bound).all())
+        return is_rounded(y, self.expected())
 
 
 class Experts(Matmul):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 from torch.library import register_fake
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchqkern._backends.layout import head_dim, packed_shape
 from torchqkern._backends.schemas import checks
@@ -31,15 +32,16 @@ def _example(sizes: tuple[Any, ...]) -> list[Any]:
 
 
 def check(name: str, arguments: tuple[Any, ...]) -> None:
-    stand_ins = list(arguments)
-    for i, t in enumerate(arguments):
-        if isinstance(t, Tensor):
-            sizes, strides = _example(t.shape), _example(t.stride())
-            if None in sizes + strides:  # the real kernel is left to check
-                return
-            stand_ins[i] = Tensor._make_wrapper_subclass(
-                _StandIn, sizes, strides, dtype=t.dtype, device=t.device
-            )
+    def stand_in(t: Tensor) -> Tensor:
+        sizes, strides = _example(t.shape), _example(t.stride())
+        return Tensor._make_wrapper_subclass(
+            _StandIn, sizes, strides, dtype=t.dtype, device=t.device
+        )
+
+    tensors = [t for t in tree_leaves(arguments) if isinstance(t, Tensor)]
+    if any(None in _example((*t.shape, *t.stride())) for t in tensors):
+        return  # the real kernel is left to check
+    stand_ins = tree_map_only(Tensor, stand_in, arguments)
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         getattr(checks, name).default(*stand_ins)
 
@@ -109,7 +111,14 @@ def _moe_matmul(
     return x.new_empty((*expert_ids.shape, rows))
 
 
+@_fake("fused_linear")
+def _fused_linear(x: Tensor, *rest: Any) -> Tensor:
+    rows, activation = sum(rest[4]), rest[9]
+    return x.new_empty((*x.shape[:-1], rows if activation is None else rows // 2))
+
+
 @_fake("moe_ffn")
+@_fake("fused_moe_ffn")
 @_fake("hadamard")
 def _like_x(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)

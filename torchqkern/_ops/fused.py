@@ -9,23 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchqkern._ops import autograd, moe  # noqa: F401  (moe_ffn's gradient)
-from torchqkern._ops.library import LIBRARY, ops
+from torchqkern._ops.layer import register
+from torchqkern._ops.library import ops
 from torchqkern.reference.moe import ALPHA, LIMIT, activate
-
-LIBRARY.define(
-    "fused_linear(Tensor x, Tensor[] packed, Tensor[] scales, Tensor?[] biases, str formats, "
-    "int[] out_features, int in_features, Tensor? norm_weight, float eps, float offset, "
-    "str? activation, Tensor? residual, float residual_scale, str? activations) -> Tensor"
-)
-LIBRARY.define(
-    "fused_moe_ffn(Tensor x, Tensor expert_ids, Tensor router_weights, "
-    "Tensor gate, Tensor gate_scales, str gate_format, "
-    "Tensor? up, Tensor? up_scales, str? up_format, "
-    "Tensor down, Tensor down_scales, str down_format, Tensor? gate_up_bias, Tensor? down_bias, "
-    "int intermediate_size, str activation, float alpha, float limit, str? activations, "
-    "Tensor? residual, float residual_scale, Tensor? shared, Tensor? shared_weight) -> Tensor"
-)
 
 
 def _with_residual(y: Tensor, residual: Tensor | None, scale: float) -> Tensor:
@@ -68,7 +54,5 @@ def _moe_ffn(x: Tensor, *rest: Any) -> Tensor:
     return _with_residual(y, residual, residual_scale).to(x.dtype).contiguous()
 
 
-LIBRARY.impl("fused_linear", _linear, "CompositeExplicitAutograd")
-LIBRARY.impl("fused_moe_ffn", _moe_ffn, "CompositeExplicitAutograd")
-fused_linear = autograd.register("fused_linear", _linear)
-fused_moe_ffn = autograd.register("fused_moe_ffn", _moe_ffn)
+fused_linear = register("fused_linear", _linear)
+fused_moe_ffn = register("fused_moe_ffn", _moe_ffn)

@@ -114,8 +114,8 @@ class Epilogue {
     }
     const uint2 run = {ptx::round_pair<T>(finish_[0](total.x), finish_[1](total.y)),
                        ptx::round_pair<T>(finish_[2](total.z), finish_[3](total.w))};
-    uint16_t* y = static_cast<uint16_t*>(m_.y) + int64_t{token} * m_.rows + row_;
-    if (m_.rows % kRun == 0) {
+    uint16_t* y = static_cast<uint16_t*>(m_.y) + int64_t{token} * m_.y_stride + row_;
+    if (m_.y_takes_fours) {
       *reinterpret_cast<uint2*>(y) = run;
       return;
     }

@@ -15,7 +15,7 @@ struct Matmul {
   const uint8_t* packed;
   const float* scales;  // (rows,), or null
   const void* bias;     // (rows,), or null
-  void* y;              // (tokens, rows)
+  void* y;              // (tokens, y_stride)
   // (parts, tokens, 16 * row_tiles), with a part for each split of K unless a cluster adds them up.
   float* partials;
   int64_t x_row_bytes;
@@ -23,6 +23,8 @@ struct Matmul {
   int x_rows;
   int tokens;
   int rows;
+  int y_stride;
+  bool y_takes_fours;  // its rows are whole, aligned runs of four 16-bit values
   int row_tiles;
   int column_tiles;
   int splits;

@@ -19,6 +19,7 @@ struct SumWriting {
   Sums sums;
   Routes routes;
   void* y;
+  int y_stride;
   DType dtype;
 };
 
@@ -29,13 +30,8 @@ __global__ void write_sums_kernel(const __grid_constant__ SumWriting w) {
   const int64_t slot = thread_item() / w.sums.rows, row = thread_item() % w.sums.rows;
   if (slot >= w.routes.slots) return;
   const int expert = w.routes.expert(slot);
-  store_float(w.y, w.dtype, thread_item(),
+  store_float(w.y, w.dtype, slot * w.y_stride + row,
               expert == kNoExpert ? 0 : w.sums.at(w.routes.position(slot), expert, row));
-}
-
-fpx::Decoder decoder_of(const Format& format, DType dtype) {
-  if (!format.is_fpx()) return {.correction = 1};
-  return fpx::Decoder::of(format, dtype == DType::bf16 ? DType::bf16 : DType::f16);
 }
 
 bool is_clustered(const Device& device, const MatmulPlan& plan) {
@@ -56,7 +52,7 @@ Matmul matmul_of(const Device& device, const Weight& weight, const Operand& x, c
           .column_tiles = weight.shape.column_tiles(),
           .splits = plan.splits,
           .clustered = is_clustered(device, plan),
-          .decoder = decoder_of(weight.shape.format, x.kind.dtype),
+          .decoder = fpx::Decoder::of(weight.shape.format, x.kind.dtype),
           .routes = routes,
           .terms = x.kind.terms,
           .sharing = x.sharing};
@@ -94,17 +90,21 @@ void unpack(const Queue& queue, const WeightShape& shape, const uint8_t* packed,
 void decode_rows(const Queue& queue, const Weight& weight, const Indices& ids, int64_t count,
                  DType dtype, void* out) {
   const Format& format = weight.shape.format;
-  kernels_of(format).decode_rows(queue,
-                                 {weight, ids, count, out, dtype, decoder_of(format, DType::f16)});
+  kernels_of(format).decode_rows(
+      queue, {weight, ids, count, out, dtype, fpx::Decoder::of(format, DType::f16)});
 }
 
-OperandKind operand_kind(const Device& device, const Format& format, DType dtype, bool int8,
-                         bool is_wide) {
+void check_dtype(const Device& device, DType dtype) {
   if (dtype == DType::bf16 && device.level < Level::sm80) {
     throw std::runtime_error(
         "x is bfloat16, which needs a GPU and a build for compute capability 8.0 or higher; "
         "on 7.5 use float16 or float32");
   }
+}
+
+OperandKind operand_kind(const Device& device, const Format& format, DType dtype, bool int8,
+                         bool is_wide) {
+  check_dtype(device, dtype);
   if (dtype != DType::f32) return {dtype, 1, dtype == DType::f16 && is_wide};
   // An FPx sum stays in the tensor cores for all of K, and they add with less than FP32's care.
   if (format.is_fpx() && !int8) return {DType::f32};
@@ -150,33 +150,28 @@ Sums multiply(const Queue& queue, Scratch& scratch, const Weight& weight, const 
           parts,      m.terms,   stride,        m.rows,    bias.stride};
 }
 
-void write_sums(const Queue& queue, const Sums& sums, const Routes& routes, void* y, DType dtype) {
+void write_sums(const Queue& queue, const Sums& sums, const Routes& routes, void* y, int y_stride,
+                DType dtype) {
   launch<write_sums_kernel>(queue, early_grid_for_items(int64_t{routes.slots} * sums.rows),
-                            SumWriting{sums, routes, y, dtype});
+                            SumWriting{sums, routes, y, y_stride, dtype});
 }
 
-void linear(const Queue& queue, Scratch& scratch, const Linear& op) {
-  const WeightShape& shape = op.weight.shape;
-  const OperandKind kind = operand_kind(queue.device, shape.format, op.dtype, op.int8);
-  if (shape.rows == 0) return;
-  const auto run = [&](int64_t first, int tokens) {
-    const Routes routes{tokens};
-    const MatmulPlan plan = plan_product(queue.device, shape, kind, tokens);
-    const Operand x =
-        operand_of(queue, scratch, kind, routes, row_at(op.x, first, shape.columns, op.dtype),
-                   op.dtype, shape.columns, 1);
-    void* y = row_at(op.y, first, shape.rows, op.dtype);
-    if (kind.is_scaled || (plan.splits > 1 && !is_clustered(queue.device, plan))) {
-      const Sums sums = multiply(queue, scratch, op.weight, x, routes, plan, {op.bias, op.dtype});
-      return write_sums(queue, sums, routes, y, op.dtype);
-    }
-    Matmul m = matmul_of(queue.device, op.weight, x, routes, plan);
-    m.scales = op.weight.scales, m.bias = op.bias, m.y = y;
-    kernels_of(shape.format).matmul(queue, m, kind.dtype, plan.tiling);
-  };
-  const int64_t token_bytes = kind.terms * (int64_t{2} * shape.columns + int64_t{4} * shape.rows);
-  if (kind.is_scaled) return for_each_window(scratch, op.tokens, token_bytes, run);
-  if (op.tokens > 0) run(0, op.tokens);
+void multiply_into(const Queue& queue, Scratch& scratch, const Projection& projection,
+                   const void* rows, int tokens, DType dtype, bool int8, void* y, int y_stride) {
+  const auto& [weight, bias] = projection;
+  if (weight.shape.rows == 0) return;
+  const OperandKind kind = operand_kind(queue.device, weight.shape.format, dtype, int8);
+  const Routes routes{tokens};
+  const MatmulPlan plan = plan_product(queue.device, weight.shape, kind, tokens);
+  const Operand x = operand_of(queue, scratch, kind, routes, rows, dtype, weight.shape.columns, 1);
+  if (kind.is_scaled || (plan.splits > 1 && !is_clustered(queue.device, plan))) {
+    const Sums sums = multiply(queue, scratch, weight, x, routes, plan, {bias, dtype});
+    return write_sums(queue, sums, routes, y, y_stride, dtype);
+  }
+  Matmul m = matmul_of(queue.device, weight, x, routes, plan);
+  m.scales = weight.scales, m.bias = bias, m.y = y, m.y_stride = y_stride;
+  m.y_takes_fours = (m.rows | y_stride | reinterpret_cast<uintptr_t>(y) / 2) % 4 == 0;
+  kernels_of(weight.shape.format).matmul(queue, m, kind.dtype, plan.tiling);
 }
 
 }  // namespace tq::cuda

@@ -1,7 +1,10 @@
-// The operations on one packed weight, on plain device pointers. All are queued, and none waits.
+// The operations on packed weights, on plain device pointers. All are queued, and none waits.
 #pragma once
 
+#include <optional>
+
 #include "common/dtype.h"
+#include "common/gating.h"
 #include "common/indices.h"
 #include "cuda/linear/plan.h"
 #include "cuda/scratch.h"
@@ -9,6 +12,7 @@
 namespace tq::cuda {
 
 inline constexpr int64_t kMaxTokens = int64_t{1} << 30;
+inline constexpr int kMaxProjections = 3;
 
 void pack(const Queue& queue, const WeightShape& shape, const uint8_t* data, uint8_t* packed);
 void unpack(const Queue& queue, const WeightShape& shape, const uint8_t* packed, uint8_t* data);
@@ -17,17 +21,47 @@ void unpack(const Queue& queue, const WeightShape& shape, const uint8_t* packed,
 void decode_rows(const Queue& queue, const Weight& weight, const Indices& ids, int64_t count,
                  DType dtype, void* out);
 
-// y = x weight^T + bias. All are contiguous, and x, bias and y have `dtype`.
-struct Linear {
+struct Projection {
   Weight weight;
   const void* bias;  // or null
-  const void* x;     // (tokens, columns)
-  void* y;           // (tokens, rows), aligned to 8 bytes
+};
+
+// x / rms(x) * (offset + weight), or x itself if there is no weight.
+struct InputNorm {
+  const void* weight = nullptr;
+  float eps = 0, offset = 0;
+};
+
+// data + scale * a result. With no data, the scale is 1.
+struct Residual {
+  const void* data = nullptr;
+  float scale = 1;
+};
+
+// y = residual(gating(norm(x) weight^T + bias)), with the weights' results side by side. All are
+// contiguous, and all floats but the weights' scales have `dtype`.
+struct FusedLinear {
+  Projection projections[kMaxProjections];
+  int count = 1;
+  const void* x;  // (tokens, columns())
+  InputNorm norm;
+  std::optional<Gating> gating;  // of two weights of one size, or of the halves of one
+  Residual residual;
+  void* y;  // (tokens, y_columns())
   int tokens;
   DType dtype;
   bool int8;  // x may be rounded as coarsely as int8 blocks would
+
+  int columns() const { return projections[0].weight.shape.columns; }
+  int rows() const {
+    int total = 0;
+    for (int i = 0; i < count; ++i) total += projections[i].weight.shape.rows;
+    return total;
+  }
+  int y_columns() const { return gating ? rows() / 2 : rows(); }
+  bool needs_finish() const { return gating || residual.data; }
 };
 
-void linear(const Queue& queue, Scratch& scratch, const Linear& op);
+void fused_linear(const Queue& queue, Scratch& scratch, const FusedLinear& op);
 
 }  // namespace tq::cuda

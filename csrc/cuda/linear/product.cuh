@@ -7,6 +7,7 @@
 
 #include "cuda/linear/matmul.cuh"
 #include "cuda/linear/ops.h"
+#include "cuda/linear/scaling.cuh"
 
 namespace tq::cuda {
 
@@ -17,6 +18,9 @@ struct OperandKind {
 
   bool operator==(const OperandKind&) const = default;
 };
+
+// Throws if the device cannot multiply it.
+void check_dtype(const Device& device, DType dtype);
 
 // For rows of `dtype`. If `is_wide`, they are FP32 results on their way to an output of `dtype`.
 OperandKind operand_kind(const Device& device, const Format& format, DType dtype, bool int8,
@@ -73,8 +77,13 @@ int group_capacity(const MatmulPlan& plan, const OperandKind& kind);
 Sums multiply(const Queue& queue, Scratch& scratch, const Weight& weight, const Operand& x,
               const Routes& routes, const MatmulPlan& plan, const Bias& bias);
 
-// y: (slots, rows); zeros for a slot with no expert.
-void write_sums(const Queue& queue, const Sums& sums, const Routes& routes, void* y, DType dtype);
+// y: (slots, y_stride); zeros for a slot with no expert.
+void write_sums(const Queue& queue, const Sums& sums, const Routes& routes, void* y, int y_stride,
+                DType dtype);
+
+// y = rows weight^T + bias, by the planner's kernel. y: (tokens, y_stride).
+void multiply_into(const Queue& queue, Scratch& scratch, const Projection& projection,
+                   const void* rows, int tokens, DType dtype, bool int8, void* y, int y_stride);
 
 // Calls f(first, count) over tokens that each need `bytes` of scratch, as many at a time as fit.
 template <class F>
@@ -127,10 +136,9 @@ __global__ void __launch_bounds__(kOperandThreads)
 #pragma unroll 4
     for (int i = first; i < out.columns; i += step)
       largest = fmaxf(largest, fabsf(w.source(slot, position, expert, i)));
-    // The largest lands in [2^14, 2^15). The bounds keep both powers of two normal.
-    const int exponent = min(max(int(__float_as_uint(block_maximum(largest)) >> 23), 16), 254);
-    scale = __uint_as_float((127 + 14 + 127 - exponent) << 23);
-    if (threadIdx.x == 0) out.factors[position] = __uint_as_float((exponent - 14) << 23);
+    const Fp16Scaling scaling(block_maximum(largest));
+    scale = scaling.scale;
+    if (threadIdx.x == 0) out.factors[position] = scaling.inverse;
   }
   uint8_t* row = out.data + int64_t{position} * out.kind.terms * out.row_bytes;
   const int padded = out.row_bytes / size_of(out.kind.dtype);

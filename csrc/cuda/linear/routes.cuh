@@ -26,7 +26,10 @@ struct Routes {
   int group_count = 0;
   // From moe/routing.cu. Without them each slot is a group, at the position of its own number.
   const int* positions = nullptr;
+  const int* slots_at = nullptr;  // the inverse of positions
   const Group* groups = nullptr;
+
+  constexpr int groups_or_one() const { return ids ? group_count : 1; }
 
   __device__ int expert(int slot) const {
     if (!ids) return 0;
@@ -37,6 +40,7 @@ struct Routes {
 
   // For a slot that has an expert.
   __device__ int position(int slot) const { return positions ? positions[slot] : slot; }
+  __device__ int slot(int position) const { return slots_at ? slots_at[position] : position; }
 
   // A wrong id gives an empty group, and is reported by the kernel that reads the sums.
   __device__ Group group(int index) const {

@@ -19,6 +19,7 @@ struct RowDecoding {
 // Four threads, which stand for the four lanes that hold it, for each row of each tile.
 template <class Codec>
 __global__ void rows_kernel(const __grid_constant__ RowDecoding r) {
+  follow_earlier_kernels();
   constexpr TileBytes bytes = Codec::kBytes;
   const WeightShape& shape = r.weight.shape;
   const int tiles = shape.column_tiles(), quarter = thread_item() % 4;
@@ -47,7 +48,7 @@ __global__ void rows_kernel(const __grid_constant__ RowDecoding r) {
 template <class Codec>
 void launch_rows(const Queue& queue, const RowDecoding& r) {
   const int64_t parts = ceil_div(r.count, kTileRows) * r.weight.shape.column_tiles();
-  launch<rows_kernel<Codec>>(queue, grid_for_items(parts * 4 * kTileRows), r);
+  launch<rows_kernel<Codec>>(queue, early_grid_for_items(parts * 4 * kTileRows), r);
 }
 
 }  // namespace tq::cuda

@@ -3,7 +3,6 @@
 
 #include <optional>
 
-#include "common/gating.h"
 #include "cuda/linear/ops.h"
 
 namespace tq::cuda {
@@ -24,7 +23,7 @@ struct MoeMatmul {
   bool x_per_choice;
   void* y;      // (tokens, top_k, rows); zero where there is no expert
   DType dtype;  // of x and y
-  bool int8;    // as for Linear
+  bool int8;    // as for FusedLinear
 };
 
 void moe_matmul(const Queue& queue, Scratch& scratch, const MoeMatmul& op);
@@ -34,7 +33,13 @@ struct RouterWeights {
   std::optional<DType> dtype;  // none for float64
 };
 
-// y = the sum over choices of router_weight * down(gating(gate(x), up(x))).
+// What a shared expert gave, which joins the sum.
+struct SharedOutput {
+  const void* data = nullptr;      // (tokens, hidden), or null
+  const float* weights = nullptr;  // (tokens,), or null for ones
+};
+
+// y = residual(shared + the sum over choices of router_weight * down(gating(gate(x), up(x)))).
 struct MoeFfn {
   ExpertChoices choices;
   RouterWeights router_weights;
@@ -46,8 +51,10 @@ struct MoeFfn {
   Gating gating;
   const void* x;  // (tokens, hidden)
   void* y;        // (tokens, hidden)
-  DType dtype;    // of x, y and the biases
+  DType dtype;    // of x, y, the biases, shared and the residual
   bool int8;
+  SharedOutput shared;
+  Residual residual;
 };
 
 void moe_ffn(const Queue& queue, Scratch& scratch, const MoeFfn& op);

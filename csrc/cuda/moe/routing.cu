@@ -12,7 +12,7 @@ constexpr int kThreads = 512;
 
 struct Sorting {
   Routes routes;
-  int* positions;
+  int *positions, *slots_at;
   Group* groups;
   int capacity;
 };
@@ -64,8 +64,11 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
   if (threadIdx.x < kWarpSize) write_groups(s, counts);
   ptx::sync_block();
   for (int slot = threadIdx.x; slot < s.routes.slots; slot += kThreads) {
-    if (const int expert = s.routes.expert(slot); expert != kNoExpert)
-      s.positions[slot] = atomicAdd(counts + expert, 1);
+    if (const int expert = s.routes.expert(slot); expert != kNoExpert) {
+      const int position = atomicAdd(counts + expert, 1);
+      s.positions[slot] = position;
+      s.slots_at[position] = slot;
+    }
   }
 }
 
@@ -75,13 +78,14 @@ Routes sorted(const Queue& queue, Scratch& scratch, Routes routes, int capacity)
   // The most: every expert opens a group with one slot, and each further one takes a full one.
   const int opened = std::min(routes.experts, routes.slots);
   routes.group_count = opened + (routes.slots - opened) / capacity;
-  const Sorting s{routes, scratch.take<int>(routes.slots), scratch.take<Group>(routes.group_count),
-                  capacity};
+  const Sorting s{routes, scratch.take<int>(routes.slots), scratch.take<int>(routes.slots),
+                  scratch.take<Group>(routes.group_count), capacity};
   launch<sort_kernel>(
       queue,
       {.blocks = 1, .threads = kThreads, .shared_bytes = 4 * routes.experts, .starts_early = true},
       s);
   routes.positions = s.positions;
+  routes.slots_at = s.slots_at;
   routes.groups = s.groups;
   return routes;
 }

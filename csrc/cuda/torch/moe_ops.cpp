@@ -1,5 +1,5 @@
-// The CUDA bindings of moe_matmul and moe_ffn.
-#include "common/moe_calls.h"
+// The CUDA bindings of moe_matmul, moe_ffn and fused_moe_ffn.
+#include "common/fused_calls.h"
 #include "cuda/moe/ops.h"
 #include "cuda/torch/binding.h"
 
@@ -29,7 +29,7 @@ Tensor run_moe_matmul(const MoeMatmulCall& call) {
   return y;
 }
 
-Tensor run_moe_ffn(const MoeFfnCall& call) {
+Tensor run_fused_moe_ffn(const FusedMoeFfnCall& call) {
   Workspace space(call.x);
   const ExpertChoices choices = choices_of(space, call.expert_ids, call.gate.matrices());
   const Tensor y = space.result({call.x.size(0), call.x.size(1)}, call.x.scalar_type());
@@ -45,8 +45,16 @@ Tensor run_moe_ffn(const MoeFfnCall& call) {
            .x = space.dense(call.x),
            .y = write(y),
            .dtype = call.dtype,
-           .int8 = call.int8.value_or(false)});
+           .int8 = call.int8.value_or(false),
+           .shared = {space.dense(call.shared),
+                      static_cast<const float*>(space.dense(call.shared_weight))},
+           .residual = {space.dense(call.residual.tensor), call.residual.scale}});
   return y;
+}
+
+Tensor run_moe_ffn(const MoeFfnCall& call) {
+  const OptionalTensor none;
+  return run_fused_moe_ffn({call, {none, 1}, none, none});
 }
 
 }  // namespace
@@ -54,6 +62,7 @@ Tensor run_moe_ffn(const MoeFfnCall& call) {
 TQ_CUDA_KERNELS(m) {
   m.impl("moe_matmul", kBoxed<check_moe_matmul<Tiles>, run_moe_matmul>);
   m.impl("moe_ffn", kBoxed<check_moe_ffn<Tiles>, run_moe_ffn>);
+  m.impl("fused_moe_ffn", kBoxed<check_fused_moe_ffn<Tiles>, run_fused_moe_ffn>);
 }
 
 }  // namespace tq::cuda

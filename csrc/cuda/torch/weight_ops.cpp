@@ -1,4 +1,5 @@
-// The CUDA bindings of the ops on one packed weight: they allocate and queue.
+// The CUDA bindings of the ops on packed weights: they allocate and queue.
+#include "common/fused_calls.h"
 #include "common/weight_calls.h"
 #include "cuda/linear/ops.h"
 #include "cuda/torch/binding.h"
@@ -37,13 +38,43 @@ Tensor run_embedding(const EmbeddingCall& call) {
   return out;
 }
 
+int tokens_of(const Tensor& x) {
+  const int64_t tokens = leading_count(x.sizes(), 1);
+  TQ_CHECK(tokens <= kMaxTokens, "x may have up to ", kMaxTokens, " rows, got ", tokens);
+  return tokens;
+}
+
 Tensor run_linear(const LinearCall& call) {
-  TQ_CHECK(call.tokens <= kMaxTokens, "x may have up to ", kMaxTokens, " rows, got ", call.tokens);
+  const int tokens = tokens_of(call.x);
   Workspace space(call.x);
   const Tensor y = space.result(call.result_shape, call.x.scalar_type());
-  linear(space.queue(), space,
-         {space.weight(call.weight), space.dense(call.bias), space.dense(call.x), write(y),
-          int(call.tokens), call.dtype, call.int8.value_or(false)});
+  fused_linear(space.queue(), space,
+               {.projections = {{space.weight(call.weight), space.dense(call.bias)}},
+                .x = space.dense(call.x),
+                .y = write(y),
+                .tokens = tokens,
+                .dtype = call.dtype,
+                .int8 = call.int8.value_or(false)});
+  return y;
+}
+
+Tensor run_fused_linear(const FusedLinearCall& call) {
+  static_assert(kMaxFusedWeights == kMaxProjections);
+  const int tokens = tokens_of(call.x);
+  Workspace space(call.x);
+  const Tensor y = space.result(call.result_shape, call.x.scalar_type());
+  FusedLinear op{.count = int(call.weights.size()),
+                 .x = space.dense(call.x),
+                 .gating = call.gating,
+                 .residual = {space.dense(call.residual.tensor), call.residual.scale},
+                 .y = write(y),
+                 .tokens = tokens,
+                 .dtype = call.dtype,
+                 .int8 = call.int8.value_or(false)};
+  for (int i = 0; i < op.count; ++i)
+    op.projections[i] = {space.weight(call.weights[i]), space.dense(call.biases[i])};
+  if (call.norm.weight) op.norm = {space.dense(*call.norm.weight), call.norm.eps, call.norm.offset};
+  fused_linear(space.queue(), space, op);
   return y;
 }
 
@@ -55,6 +86,7 @@ TQ_CUDA_KERNELS(m) {
   m.impl("dequantize", kBoxed<check_dequantize<Tiles>, run_dequantize>);
   m.impl("embedding", kBoxed<check_embedding<Tiles>, run_embedding>);
   m.impl("linear", kBoxed<check_linear<Tiles>, run_linear>);
+  m.impl("fused_linear", kBoxed<check_fused_linear<Tiles>, run_fused_linear>);
 }
 
 }  // namespace tq::cuda

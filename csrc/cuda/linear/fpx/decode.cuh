@@ -20,8 +20,9 @@ struct Decoder {
   uint32_t bf16_factor;
   float correction;  // what decoded values are still to be multiplied by
 
-  // `type` is f16 or bf16.
+  // To BF16 for that `type`, and else to FP16. That of a GGML format corrects nothing.
   static Decoder of(const Format& format, DType type) {
+    if (!format.is_fpx()) return {.correction = 1};
     const bool bf16 = type == DType::bf16;
     const int mantissa_bits = bf16 ? 7 : 10, bias_gap = (bf16 ? 127 : 15) - format.exponent_bias();
     const uint32_t magnitude = (1u << (format.block_bits - 1)) - 1;

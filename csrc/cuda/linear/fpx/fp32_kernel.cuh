@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ma
   }
   RowFinish<DType::f32> finish;
   finish.load(m, row);
-  static_cast<float*>(m.y)[int64_t{work.first_token + token} * m.rows + row] = finish(sum);
+  static_cast<float*>(m.y)[int64_t{work.first_token + token} * m.y_stride + row] = finish(sum);
 }
 
 }  // namespace tq::cuda::fpx::fp32

@@ -20,6 +20,7 @@
 #include <cuda_runtime.h>
 
 #include "cuda/device.h"
+#include "cuda/linear/chunks.cuh"
 #include "cuda/linear/weight.h"
 
 namespace tq::cuda::fpx {
@@ -38,17 +39,18 @@ struct LaneCodes {
   static constexpr int kSpare = 8 - Bits;
   uint32_t words[kLaneWords];
 
-  __device__ void load(const uint8_t* tile, int lane) {
+  template <class Reader = Read>
+  __device__ void load(const uint8_t* tile, unsigned lane) {
     if constexpr (Bits & 4) {
-      const uint4 four = reinterpret_cast<const uint4*>(tile)[lane];
+      const uint4 four = Reader::template at<uint4>(tile + 16 * lane);
       words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
     }
     if constexpr (Bits & 2) {
-      const uint2 two = reinterpret_cast<const uint2*>(tile + plane_offset(Bits & 4))[lane];
+      const uint2 two = Reader::template at<uint2>(tile + plane_offset(Bits & 4) + 8 * lane);
       words[Bits & 4] = two.x, words[(Bits & 4) + 1] = two.y;
     }
     if constexpr (Bits & 1) {
-      words[Bits - 1] = reinterpret_cast<const uint32_t*>(tile + plane_offset(Bits - 1))[lane];
+      words[Bits - 1] = Reader::template at<uint32_t>(tile + plane_offset(Bits - 1) + 4 * lane);
     }
     // Pieces come lowest first, and each overwrites all from its place up, so needs one mask.
     for_each_piece([&](int cut, int host, int place, int shift, int) {

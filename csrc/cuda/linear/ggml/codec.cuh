@@ -2,7 +2,7 @@
 //
 // The tensor cores multiply x by the bare codes, which are exact in FP16 and BF16, one group at a
 // time. Scales and offsets then meet the sums in FP32, so no weight is ever rounded, and none can
-// overflow. An offset needs the sum of the group's x, which is a product with ones.
+// overflow.
 #pragma once
 
 #include "cuda/linear/ggml/tile.cuh"
@@ -77,11 +77,8 @@ struct Codec {
  private:
   template <DType T>
   __device__ static void add_up(float (&x_sums)[4], const uint32_t* b) {
-    constexpr uint32_t kOnes = T == DType::f16 ? 0x3c003c00 : 0x3f803f80;
-    const uint32_t ones[4] = {kOnes, kOnes, kOnes, kOnes};
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step)
-      ptx::mma<T>(x_sums, ones, b[2 * step], b[2 * step + 1]);
+    for (int step = 0; step < kSteps; ++step) add_up_x<T>(x_sums, b[2 * step], b[2 * step + 1]);
   }
 
   struct Group {
@@ -90,17 +87,14 @@ struct Codec {
 
     template <DType T>
     __device__ void decode(const LaneTile<Id>& tile, int group) {
-      // An offset can take BF16's 128 off the codes for free. That costs the sums a few of their 24
-      // bits, which a BF16 result does not show.
-      constexpr bool kKeepsPower = kHasOffsets && T == DType::bf16;
+      constexpr bool kKeepsPower = LaneTile<Id>::template kOffsetTakesPower<T>;
 #pragma unroll
       for (int i = 0; i < 4 * kSteps; ++i)
         a[i / 4][i % 4] = tile.template pair<T, kKeepsPower>(4 * kSteps * group + i);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         scales[row] = tile.scale(row, group);
-        if constexpr (kHasOffsets) offsets[row] = tile.offset(row, group);
-        if constexpr (kKeepsPower) offsets[row] = fmaf(-128, scales[row], offsets[row]);
+        if constexpr (kHasOffsets) offsets[row] = tile.template offset_for<T>(row, group);
       }
     }
 

@@ -11,8 +11,8 @@
 //                       odd columns     even columns
 #pragma once
 
-#include "cuda/elements.cuh"
 #include "cuda/formats/common/bytes.cuh"
+#include "cuda/linear/chunks.cuh"
 #include "cuda/linear/weight.h"
 
 namespace tq::cuda::ggml {
@@ -37,18 +37,26 @@ constexpr int scale_byte(const Layout& d, int pair, int byte) {
          (byte < whole ? pair * whole + byte : 8 * whole + pair * 2 + byte - whole);
 }
 
-template <int Count>
+template <int Count, class Reader>
 __device__ void load_words(uint32_t* words, const uint8_t* source) {
   if constexpr (Count == 1) {
-    words[0] = *reinterpret_cast<const uint32_t*>(source);
+    words[0] = Reader::template at<uint32_t>(source);
   } else if constexpr (Count == 2) {
-    const uint2 two = *reinterpret_cast<const uint2*>(source);
+    const uint2 two = Reader::template at<uint2>(source);
     words[0] = two.x, words[1] = two.y;
   } else if constexpr (Count >= 4) {
-    const uint4 four = *reinterpret_cast<const uint4*>(source);
+    const uint4 four = Reader::template at<uint4>(source);
     words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
-    load_words<Count - 4>(words + 4, source + 16 * kWarpSize);
+    load_words<Count - 4, Reader>(words + 4, source + 16 * kWarpSize);
   }
+}
+
+// An offset meets the sum of its group's x, which is a product with ones.
+template <DType T>
+__device__ void add_up_x(float (&x_sums)[4], uint32_t b0, uint32_t b1) {
+  constexpr uint32_t kOnes = T == DType::f16 ? 0x3c003c00 : 0x3f803f80;
+  const uint32_t ones[4] = {kOnes, kOnes, kOnes, kOnes};
+  ptx::mma<T>(x_sums, ones, b0, b1);
 }
 
 // One lane's share of a tile. All indices must be known when it is compiled.
@@ -60,17 +68,33 @@ class LaneTile {
   static constexpr uint32_t kBoth = 0x00010001;
 
  public:
+  // An offset can take BF16's 128 off the codes for free. That costs the sums a few of their 24
+  // bits, which a BF16 result does not show.
+  template <DType T>
+  static constexpr bool kOffsetTakesPower = kKinds == 2 && T == DType::bf16;
+
   __device__ void load(const uint8_t* body, const uint8_t* header, unsigned lane) {
-    constexpr Layout d = kFormat;
-    load_words<kLow>(low_, body + word_offset(kLow, lane, 0));
+    load_codes<Read>(body, lane);
+    load_scales<Read>(body, header, lane);
+  }
+
+  template <class Reader>
+  __device__ void load_codes(const uint8_t* body, unsigned lane) {
+    load_words<kLow, Reader>(low_, body + word_offset(kLow, lane, 0));
     if constexpr (kHigh > 0)
-      load_words<kHigh>(high_, body + 128 * kLow + word_offset(kHigh, lane, 0));
-    load_words<kScaleBytes / 4>(scales_, body + scale_byte(d, lane / 4, 0));
+      load_words<kHigh, Reader>(high_, body + 128 * kLow + word_offset(kHigh, lane, 0));
+  }
+
+  template <class Reader>
+  __device__ void load_scales(const uint8_t* body, const uint8_t* header, unsigned lane) {
+    constexpr Layout d = kFormat;
+    load_words<kScaleBytes / 4, Reader>(scales_, body + scale_byte(d, lane / 4, 0));
     if constexpr (kScaleBytes % 4) {
       scales_[kScaleBytes / 4] =
-          *reinterpret_cast<const uint16_t*>(body + scale_byte(d, lane / 4, kScaleBytes - 2));
+          Reader::template at<uint16_t>(body + scale_byte(d, lane / 4, kScaleBytes - 2));
     }
-    if constexpr (d.has_factors()) load_words<kKinds>(factors_, header + lane / 4 * 4 * kKinds);
+    if constexpr (d.has_factors())
+      load_words<kKinds, Reader>(factors_, header + lane / 4 * 4 * kKinds);
   }
 
   // Two codes as integers of type T, exactly. They are put at the bottom of the mantissa of a
@@ -85,14 +109,20 @@ class LaneTile {
       codes = ptx::permute(bytes.x, bytes.y, 0x0400 + 0x0101 * (index % 4));
     }
     if constexpr (kLow < 8 && !d.table.exists()) {
-      uint32_t biased = ptx::mask_xor(codes, ((1 << kLow) - 1) * kBoth, kPower);
+      // FP16 also has room for a code four bits higher, under a smaller power, which saves a shift.
+      const int bit = index * kLow % 16,
+                raised = T == DType::f16 && kLow + kHigh <= 6 ? bit & 4 : 0;
+      const uint32_t power = kPower - (raised << 10) * kBoth;
+      uint32_t biased = ptx::mask_xor(low_[index * kLow / 16] >> (bit - raised),
+                                      (((1 << kLow) - 1) << raised) * kBoth, power);
       if constexpr (kHigh > 0) {
         const uint32_t word = high_[index * kHigh / 16];
-        const int place = index * kHigh % 16;
-        const uint32_t moved = place > kLow ? word >> (place - kLow) : word << (kLow - place);
-        biased = ptx::mask_xor(moved, (((1 << kHigh) - 1) << kLow) * kBoth, biased);
+        const int from = index * kHigh % 16, to = kLow + raised;
+        const uint32_t moved = from > to ? word >> (from - to) : word << (to - from);
+        biased = ptx::mask_xor(moved, (((1 << kHigh) - 1) << to) * kBoth, biased);
       }
-      return KeepsPower ? biased : ptx::subtract_pair<T>(biased, kPower + d.code.zero * kBoth);
+      return KeepsPower ? biased
+                        : ptx::subtract_pair<T>(biased, power + (d.code.zero << raised) * kBoth);
     } else if constexpr (T == DType::f16) {
       constexpr uint32_t kBias = kPower + 0x80 * kBoth;
       return ptx::subtract_pair<T>(ptx::mask_xor(codes, 0xff * kBoth, kBias), kBias);
@@ -105,6 +135,13 @@ class LaneTile {
   // `row` is 0 or 1.
   __device__ float scale(int row, int group) const { return number(row, group, false); }
   __device__ float offset(int row, int group) const { return number(row, group, true); }
+
+  // For codes of type T that keep their power if kOffsetTakesPower.
+  template <DType T>
+  __device__ float offset_for(int row, int group) const {
+    return kOffsetTakesPower<T> ? fmaf(-128, scale(row, group), offset(row, group))
+                                : offset(row, group);
+  }
 
  private:
   __device__ static float half_at(const uint32_t* words, int bit) {
