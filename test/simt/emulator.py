@@ -43,6 +43,7 @@ GPUS = {
 def build():
     flags = [f"-I{HERE / 'include'}", f"-I{HERE}", *native_build.CXX_FLAGS, "-O1", "-x", "c++"]
     flags += ["-fno-strict-aliasing", "-Wno-unknown-pragmas", "-Wno-missing-field-initializers"]
+    flags += ["-Wno-sign-compare"]  # threadIdx is unsigned
     flags += ["-U_FORTIFY_SOURCE"]  # which forbids _longjmp to another stack
     flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # a GPU faults too
     command = [*native_build.CXX, *flags]

@@ -156,9 +156,9 @@ class ComposedLayer(FusedLayer):
         *places, key_mask = step.places
         y = paged_attention(
             *(query, *pools, *formats, *places, None, scale, softcap, planned_window(pattern)),
-            *(key_mask, offsets if has_offsets else None),
+            *(key_mask, offsets if has_offsets else None, values.rotation),
         )[0]
-        return values.turn_back(y).flatten(1)  # type: ignore[no-any-return]
+        return y[..., : values.head_dim].flatten(1)  # type: ignore[no-any-return]
 
     def _attention(
         self, shape: Any, qkv: tuple[Tensor, ...], pattern: Pattern, cache: Any, options: Any

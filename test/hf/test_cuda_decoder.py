@@ -1,0 +1,74 @@
+"""The fused decoder on the CUDA kernels, under emulation: its logits, and what a layer launches."""
+
+import copy
+
+import pytest
+import torch
+from gguf_files import MODELS, small_model
+from redirect import Redirect
+from simt.emulator import emulated
+
+import torchqkern as tq
+from torchqkern.cli._check import relative_error
+from torchqkern.hf import QuantCache, _replay, optimize_
+from torchqkern.hf.decoder.composed import ComposedLayer
+
+pytestmark = pytest.mark.emulated
+IDS = torch.arange(3, 23).view(2, 10)
+MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe")
+
+
+@pytest.fixture
+def emulator():
+    with torch.no_grad():
+        yield emulated("H100")
+
+
+def pair(model_type, emulator, dtype):
+    """Stock layers in FP32 on the CPU's kernels, and fused ones with weights in CUDA's layout."""
+    fast = small_model(model_type, head_dim=32, num_hidden_layers=2).to(dtype)
+    stock = copy.deepcopy(fast)
+    tq.quantize_(stock, "q8_0", activations="float")
+    with Redirect(emulator.op):
+        tq.quantize_(fast, "q8_0")
+        optimize_(fast)
+    return stock.float(), fast
+
+
+def armed_cache(model, format):
+    cache = QuantCache(model.config, format, format)
+    assert _replay.arm(cache, model.device)
+    return cache
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_a_prompt_and_replayed_steps_give_the_stock_logits(model_type, emulator, recordings):
+    stock, fast = pair(model_type, emulator, torch.float16)
+    cache = armed_cache(fast, "f16")
+    with Redirect(emulator.op):
+        parts = [fast(ids, cache=cache).logits for ids in IDS.split([7, 1, 1, 1], 1)]
+    assert relative_error(torch.cat(parts, 1), stock(IDS).logits) < 4e-3
+    assert (len(recordings), recordings.replays) == (1, 2)
+
+
+@pytest.mark.parametrize("format", ["bf16", "q8_0"])
+@pytest.mark.parametrize("model_type", MODELS)
+def test_the_launches_of_a_layer(model_type, format, emulator, recordings, monkeypatch):
+    _, fast = pair(model_type, emulator, torch.bfloat16)
+    cache, layers, run = armed_cache(fast, format), [], ComposedLayer.run
+
+    def counted(*arguments):
+        first, result = len(launches), run(*arguments)
+        layers.append(launches[first:])
+        return result
+
+    with Redirect(emulator.op):
+        fast(IDS[:1, :3], cache=cache)
+    monkeypatch.setattr(ComposedLayer, "run", counted)
+    monkeypatch.setattr(recordings, "on_the_cpu", lambda step: (step(), step))
+    with emulator.launches() as launches:
+        fast(IDS[:1, 3:4], cache=cache)
+    assert len(layers) == 2
+    for layer in layers:
+        assert {launch.kind for launch in layer} == {"early"}, layer
+        assert len(layer) <= (11 if model_type in MIXTURES else 8), layer
