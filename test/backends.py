@@ -25,7 +25,6 @@ import metal_backend
 import pytest
 import remote
 import torch
-from redirect import Redirect
 from simt import emulator
 from support import DEVICES, DTYPE_NAMES, DTYPES, FORMATS, formats_on
 
@@ -86,7 +85,7 @@ def _qemu(isa):
 
 @contextmanager
 def _on_gpu(make):
-    with Redirect(make().op):
+    with make().running():
         yield
 
 

@@ -7,6 +7,10 @@ from torch.utils._pytree import tree_leaves
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
 
+# The private ops that CUDA alone has.
+CUDA_OPS = ("_backward_product",)
+
+
 def device_ops():
     """The ops that every device has: all public ones but quantize."""
     names = (schema.name.partition("::") for schema in torch._C._jit_get_all_schemas())
@@ -15,6 +19,10 @@ def device_ops():
         for namespace, _, name in names
         if namespace == "torchqkern" and name != "quantize" and not name.startswith("_")
     }
+
+
+def cuda_ops():
+    return {getattr(torch.ops.torchqkern, name).default for name in CUDA_OPS}
 
 
 def tensors_in(arguments):
@@ -42,7 +50,7 @@ class Redirect(TorchDispatchMode):
 
     def __init__(self, run):
         super().__init__()
-        self.run, self.ops = run, device_ops()
+        self.run, self.ops = run, device_ops() | cuda_ops()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if set(types) - {torch.Tensor}:  # a QuantTensor first becomes plain tensors

@@ -8,9 +8,11 @@ namespace tq::cuda {
 
 namespace {
 
-WeightShape shape_of(const char* format_name, int rows, int columns) {
+// `use` counts the values of Use.
+Job job_of(const char* format_name, int use, int sums, int depth, int tokens) {
   for (const Format& format : kFormats) {
-    if (format.name == format_name) return {format, 1, rows, columns};
+    if (format.name == format_name)
+      return {Use(use), format.is_fpx(), tile_bytes(format), sums, depth, tokens};
   }
   throw std::runtime_error(std::string(format_name) + " is no format");
 }
@@ -40,18 +42,38 @@ TQ_EXPORT void tq_cuda_force_plan(int tiling, int splits) {
 }
 
 // A line for the planner's choice, then one for each plan that the device can run.
-TQ_EXPORT const char* tq_cuda_plans(int index, const char* format, int rows, int columns,
+TQ_EXPORT const char* tq_cuda_plans(int index, const char* format, int use, int sums, int depth,
                                     int tokens) {
   return answer([&](std::ostream& out) {
     const Device& device = use_device(index);
-    const WeightShape shape = shape_of(format, rows, columns);
-    write_plan(out, choose_plan(device, shape, tokens));
+    const Job job = job_of(format, use, sums, depth, tokens);
+    write_plan(out, choose_plan(device, job));
     for (int tiling = 0; tiling < kTilingCount; ++tiling) {
       for (int splits = 1; splits <= kMaxSplits; ++splits) {
-        if (is_possible({tiling, splits}, device, shape))
-          write_plan(out, MatmulPlan{tiling, splits});
+        if (is_possible({tiling, splits}, device, job)) write_plan(out, MatmulPlan{tiling, splits});
       }
     }
+  });
+}
+
+// A line for each of the planner's constants, with its name and value.
+TQ_EXPORT const char* tq_cuda_costs() {
+  return answer([](std::ostream& out) {
+#define TQ_LINE(name, value) out << #name " " << value << '\n';
+    TQ_COSTS(TQ_LINE)
+#undef TQ_LINE
+  });
+}
+
+// What a forward plan would take, were these the constants.
+TQ_EXPORT const char* tq_cuda_estimate(int index, const char* format, int sums, int depth,
+                                       int tokens, int tiling, int splits, const Costs* costs) {
+  return answer([&](std::ostream& out) {
+    const Job job = job_of(format, 0, sums, depth, tokens);
+    const Device& device = use_device(index);
+    if (!is_possible({tiling, splits}, device, job))
+      throw std::runtime_error("the plan does not fit this device and weight");
+    out << std::fixed << estimate_cycles({tiling, splits}, device, job, *costs);
   });
 }
 

@@ -77,6 +77,23 @@ __global__ void subtract_probe(const Probe p) {
     p.out(i) = ptx::subtract_pair<T>(p.integers<T>(i), p.integers<T>(8 + i));
 }
 
+// A cleared exponent bit keeps out infinities and NaNs.
+template <DType T>
+__global__ void multiply_add_probe(const Probe p) {
+  for (int i = 0; i < 5; ++i) {
+    p.out(i) = ptx::multiply_add_pair<T>(p.integers<T>(i), p.in(5 + i) & 0xbfffbfff,
+                                         p.in(10 + i) & 0xbfffbfff);
+  }
+}
+
+__global__ void lanes_probe(const Probe p) {
+  for (int i = 0; i < 4; ++i) {
+    p.out(i) = ptx::transpose(p.in(i));
+    p.out(4 + i) = ptx::shuffle_in_four(p.in(4 + i) % 1024, i);
+    p.out(8 + i) = ptx::ballot(p.in(8 + i) % 2);
+  }
+}
+
 // Whether each is as near as its comment says, since their bits are not specified.
 __global__ void approximations_probe(const Probe p) {
   const auto is_near = [](float actual, float expected, float bound) {
@@ -118,6 +135,18 @@ __global__ void mma_probe(const Probe p) {
   for (int i = 0; i < 4; ++i) p.out(i) = sum_bits(d[i]);
 }
 
+// Integers, with noise in the bits that are to be ignored.
+__global__ void mma_tf32_probe(const Probe p) {
+  const auto number = [&](int i) {
+    return __float_as_uint(int(p.in(i) & 15) * 2 - 15) | p.in(i) >> 19;
+  };
+  const uint32_t a[4] = {number(0), number(1), number(2), number(3)};
+  float d[4] = {};
+  ptx::mma_tf32(d, a, number(4), number(5));
+  ptx::mma_tf32(d, a, number(6), number(7));
+  for (int i = 0; i < 4; ++i) p.out(i) = sum_bits(d[i]);
+}
+
 __global__ void cluster_probe(const Probe p) {
   uint32_t* words = reinterpret_cast<uint32_t*>(ptx::shared_memory());
   words[threadIdx.x] = p.in(blockIdx.x);
@@ -146,7 +175,7 @@ __global__ void copy_box_probe(const __grid_constant__ Probe p) {
     ptx::init_barrier(barrier, 1);
     ptx::fence_for_async_units();
     ptx::arrive_expecting(barrier, kBoxBytes);
-    ptx::copy_box(box, &p.map, 3, 32, barrier);
+    ptx::copy_box(box, &p.map, barrier, 16, 3, 2, 1);
   }
   ptx::sync_block();
   ptx::wait_for_phase(barrier, 0);
@@ -172,6 +201,64 @@ __global__ void wgmma_probe(const Probe p) {
   for (int i = 0; i < 16; ++i) p.out(i) = sum_bits(d[i / 4][i % 4]);
 }
 
+// A tile of 128 rows, which the operands below share.
+template <DType T>
+__device__ const uint8_t* integer_tile(const Probe& p) {
+  uint32_t* words = reinterpret_cast<uint32_t*>(ptx::shared_memory());
+  for (int i = 0; i < 32; ++i) {
+    const uint32_t bits = p.in(i / 2) >> 16 * (i % 2);
+    words[threadIdx.x * 32 + i] = ptx::round_pair<T>(int(bits & 15) - 8, int(bits >> 4 & 15) - 8);
+  }
+  ptx::fence_for_async_units();
+  ptx::sync_block();
+  return ptx::shared_memory();
+}
+
+template <int Tiles>
+__device__ void write_sums(const Probe& p, float (&d)[Tiles][4]) {
+  ptx::commit_wgmma();
+  ptx::wait_for_wgmma<0>();
+  ptx::pin(d);
+#pragma unroll
+  for (int i = 0; i < 4 * Tiles; ++i) p.out(i % 16) = p.out(i % 16) * 31 + sum_bits(d[i / 4][i % 4]);
+}
+
+template <DType T, int Tiles>
+__global__ void wgmma_shared_probe(const Probe p) {
+  const uint8_t* tile = integer_tile<T>(p);
+  float d[Tiles][4] = {{1, 2, 3, 4}};
+  ptx::pin(d);
+  ptx::fence_wgmma();
+  ptx::wgmma_shared<T, false>(d, tile + 32, tile);
+  ptx::wgmma_shared<T, true>(d, tile + 64 * kSwizzledRowBytes, tile + 96);
+  write_sums(p, d);
+}
+
+template <DType T>
+__global__ void wgmma_transposed_probe(const Probe p) {
+  const uint8_t* tile = integer_tile<T>(p);
+  uint32_t a[4] = {p.integers<T>(0), p.integers<T>(1), p.integers<T>(2), p.integers<T>(3)};
+  float d[8][4] = {};
+  ptx::pin(a);
+  ptx::pin(d);
+  ptx::fence_wgmma();
+  ptx::wgmma_transposed<T>(d, a, tile);
+  ptx::wgmma_transposed<T>(d, a, tile + 48 * kSwizzledRowBytes);
+  write_sums(p, d);
+}
+
+// Registers are dealt out anew only in a kernel that is given a known number at its launch.
+__global__ void __launch_bounds__(3 * kThreads, 1) registers_probe(const Probe p) {
+  if (threadIdx.x >= kThreads) return ptx::give_up_registers<40>();
+  const uint32_t kept = p.in(0);
+  ptx::take_registers<232>();
+  p.out(0) = kept + p.in(1);
+}
+
+void launch_registers_probe(const Queue& queue, const Grid&, const Probe& probe) {
+  launch<registers_probe>(queue, {1, 3 * kThreads}, probe);
+}
+
 struct Entry {
   std::string_view name;
   Level level;
@@ -193,7 +280,16 @@ const Entry kEntries[] = {
     {"mma_bf16", Level::sm80, 1, launch<mma_probe<DType::bf16>, Probe>},
     {"atomics", Level::sm75, 2, launch<atomics_probe, Probe>},
     {"cluster", Level::sm90, 2, launch<cluster_probe, Probe>},
-    {"copy_box", Level::sm90a, 1, launch<copy_box_probe, Probe>},
+    {"multiply_add_f16", Level::sm75, 1, launch<multiply_add_probe<DType::f16>, Probe>},
+    {"multiply_add_bf16", Level::sm80, 1, launch<multiply_add_probe<DType::bf16>, Probe>},
+    {"lanes", Level::sm75, 1, launch<lanes_probe, Probe>},
+    {"mma_tf32", Level::sm80, 1, launch<mma_tf32_probe, Probe>},
+    {"copy_box_4d", Level::sm90a, 1, launch<copy_box_probe, Probe>},
+    {"registers", Level::sm90a, 1, launch_registers_probe},
+    {"wgmma_shared_f16", Level::sm90a, 1, launch<wgmma_shared_probe<DType::f16, 10>, Probe>},
+    {"wgmma_shared_bf16", Level::sm90a, 1, launch<wgmma_shared_probe<DType::bf16, 16>, Probe>},
+    {"wgmma_transposed_f16", Level::sm90a, 1, launch<wgmma_transposed_probe<DType::f16>, Probe>},
+    {"wgmma_transposed_bf16", Level::sm90a, 1, launch<wgmma_transposed_probe<DType::bf16>, Probe>},
     {"wgmma_f16", Level::sm90a, 1, launch<wgmma_probe<DType::f16>, Probe>},
     {"wgmma_bf16", Level::sm90a, 1, launch<wgmma_probe<DType::bf16>, Probe>},
 };
@@ -206,11 +302,11 @@ bool run_probe(const Queue& queue, std::string_view name, const uint32_t* input,
     if (queue.device.level < entry.level) return false;
     Probe probe{{}, input, output};
     if (entry.level == Level::sm90a) {
-      probe.map = make_tensor_map({input, 30, 60, 256, kBoxRows, kSwizzledRowBytes / 4, true});
+      probe.map = make_tensor_map({input, 240, {30, 256}, {3, 48}, {2, 160}, kBoxRows, kSwizzledRowBytes, true});
     }
     entry.launch(
         queue,
-        {entry.blocks, kThreads, kBoxBytes + 8, entry.level >= Level::sm90 ? entry.blocks : 1},
+        {entry.blocks, kThreads, kThreads * kSwizzledRowBytes, entry.level >= Level::sm90 ? entry.blocks : 1},
         probe);
     return true;
   }

@@ -74,6 +74,17 @@ TQ_PTX uint32_t subtract_pair(uint32_t a, uint32_t b) {
   return a;
 }
 
+// a * b + c likewise, rounded once.
+template <DType T>
+TQ_PTX uint32_t multiply_add_pair(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (T == DType::f16) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else if constexpr (level() >= Level::sm80) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
 // Within 2 units in the last place. Subnormal results are zero.
 TQ_PTX float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -142,6 +153,20 @@ TQ_PTX T shuffle(T value, int lane) {
 template <class T>
 TQ_PTX T shuffle_xor(T value, int bits) {
   return __shfl_xor_sync(0xffffffff, value, bits);
+}
+
+// From that lane of this one's run of four.
+TQ_PTX float shuffle_in_four(float value, int lane) {
+  return __shfl_sync(0xffffffff, value, lane, 4);
+}
+
+// A bit for each lane.
+TQ_PTX uint32_t ballot(bool is_so) { return __ballot_sync(0xffffffff, is_so); }
+
+// Of an 8x8 matrix of 16-bit values, where lane 4g + t has row g at columns 2t and 2t + 1.
+TQ_PTX uint32_t transpose(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // ---- Barriers and launch order
@@ -286,108 +311,17 @@ TQ_PTX void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
   }
 }
 
-// ---- Hopper: mbarrier, the tensor copy engine and wgmma
-
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#define TQ_HOPPER(...) asm volatile(__VA_ARGS__)
-#else
-#define TQ_HOPPER(...) __trap()
-#endif
-
-// A phase ends when `arrivals` threads and all expected bytes have arrived.
-TQ_PTX void init_barrier(uint64_t* barrier, int arrivals) {
-  TQ_HOPPER("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)),
-            "r"(arrivals) : "memory");
-}
-
-// Shows this thread's writes to shared memory, barriers too, to the copy engine and to wgmma.
-TQ_PTX void fence_for_async_units() { TQ_HOPPER("fence.proxy.async.shared::cta;" :: : "memory"); }
-
-TQ_PTX void arrive(uint64_t* barrier) {
-  TQ_HOPPER("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
-}
-
-TQ_PTX void arrive_expecting(uint64_t* barrier, int bytes) {
-  TQ_HOPPER("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
-            "r"(bytes) : "memory");
-}
-
-// Waits for the end of the phase with this parity; the first is 0.
-TQ_PTX void wait_for_phase(uint64_t* barrier, int parity) {
-  TQ_HOPPER(
-      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
-      " @!done bra again; }" ::"r"(shared_address(barrier)),
-      "r"(parity) : "memory");
-}
-
-// Starts copying the box whose corner is (row, word); its bytes arrive at `barrier`.
-TQ_PTX void copy_box(void* shared, const CUtensorMap* map, int row, int word, uint64_t* barrier) {
-  TQ_HOPPER(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(shared)),
-      "l"(map), "r"(word), "r"(row), "r"(shared_address(barrier)) : "memory");
-}
-
-// Keeps the compiler from moving work on a register across a wgmma fence or wait.
-TQ_PTX void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-TQ_PTX void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-template <class T, int N>
-TQ_PTX void pin(T (&values)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) pin(values[i]);
-}
-
-TQ_PTX void fence_wgmma() { TQ_HOPPER("wgmma.fence.sync.aligned;" :: : "memory"); }
-TQ_PTX void commit_wgmma() { TQ_HOPPER("wgmma.commit_group.sync.aligned;" :: : "memory"); }
-
-template <int Pending>
-TQ_PTX void wait_for_wgmma() {
-  TQ_HOPPER("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
-}
-
-// clang-format off
-#define TQ_LIST_16 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define TQ_LIST_32 TQ_LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define TQ_LIST_64 TQ_LIST_32 ", %16, %17, %18, %19, %20, %21, %22, %23" \
-                              ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define TQ_LIST_96 TQ_LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39" \
-                              ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define TQ_LIST_128 TQ_LIST_96 ", %48, %49, %50, %51, %52, %53, %54, %55" \
-                               ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define TQ_LIST_160 TQ_LIST_128 ", %64, %65, %66, %67, %68, %69, %70, %71" \
-                                ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define TQ_FOUR_SUMS(i) TQ_SUMS(d[i]), TQ_SUMS(d[i + 1]), TQ_SUMS(d[i + 2]), TQ_SUMS(d[i + 3])
-#define TQ_SUMS_16 TQ_SUMS(d[0]), TQ_SUMS(d[1])
-#define TQ_SUMS_32 TQ_FOUR_SUMS(0)
-#define TQ_SUMS_64 TQ_SUMS_32, TQ_FOUR_SUMS(4)
-#define TQ_SUMS_96 TQ_SUMS_64, TQ_FOUR_SUMS(8)
-#define TQ_SUMS_128 TQ_SUMS_96, TQ_FOUR_SUMS(12)
-#define TQ_SUMS_160 TQ_SUMS_128, TQ_FOUR_SUMS(16)
-#define TQ_WGMMA_AS(type, n, inputs)                                                       \
-  TQ_HOPPER("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                \
-            " {" TQ_LIST_##n "}, " inputs ", 1, 1, 1, 0;"                                  \
-            : TQ_SUMS_##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
-#define TQ_WGMMA(n, inputs)                                                                \
-  if constexpr (8 * Tiles == n && T == DType::bf16) TQ_WGMMA_AS("bf16", n, inputs);        \
-  if constexpr (8 * Tiles == n && T == DType::f16) TQ_WGMMA_AS("f16", n, inputs)
-// clang-format on
-
-// Starts d += a b in each of four warps, with mma's fragments and one b for all. b is 8 * Tiles
-// rows of a swizzled tile (see swizzled_offset), and points at the first row's 16 values before
-// swizzling. `a` and `d` must be left alone until wait_for_wgmma.
-template <DType T, int Tiles>
-TQ_PTX void wgmma(float (&d)[Tiles][4], const uint32_t (&a)[4], const void* b) {
-  static_assert(Tiles == 2 || (Tiles % 4 == 0 && Tiles <= 20));
-  // The 128-byte swizzle; 1024 bytes from eight rows to the next; and a field that it leaves
-  // unused.
-  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | 1 << 16;
-  [[maybe_unused]] const uint64_t descriptor = kLayout | (shared_address(b) & 0x3ffff) / 16;
-  TQ_WGMMA(16, "{%8, %9, %10, %11}, %12");
-  TQ_WGMMA(32, "{%16, %17, %18, %19}, %20");
-  TQ_WGMMA(64, "{%32, %33, %34, %35}, %36");
-  TQ_WGMMA(96, "{%48, %49, %50, %51}, %52");
-  TQ_WGMMA(128, "{%64, %65, %66, %67}, %68");
-  TQ_WGMMA(160, "{%80, %81, %82, %83}, %84");
+// d (16x8) += a (16x8) b (8x8), from the top 19 bits of FP32 numbers. Lane 4g + t has a at (g, t),
+// (g + 8, t), (g, t + 4) and (g + 8, t + 4), and b at (t, g) and (t + 4, g).
+TQ_PTX void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (level() >= Level::sm80) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : TQ_SUMS(d)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  }
 }
 
 }  // namespace tq::cuda::ptx
+
+#include "cuda/ptx_hopper.cuh"

@@ -1,4 +1,4 @@
-// Describes a matrix to Hopper's tensor copy engine, for ptx::copy_box.
+// Describes a tensor to Hopper's tensor copy engine, for ptx::copy_box.
 #pragma once
 
 #include <cuda.h>
@@ -7,17 +7,25 @@
 
 namespace tq::cuda {
 
-struct BoxedMatrix {
-  const void* data;    // aligned to 16 bytes
-  int64_t rows;        //
-  int64_t row_words;   // columns are counted in 32-bit words
-  int64_t row_stride;  // in bytes; a multiple of 16
-  int box_rows;        // what one copy moves; the part outside the matrix arrives as zeros
-  int box_words;       //
-  bool swizzled;       // for boxes of 128 bytes a row; see swizzled_offset()
+// Places within a row are counted in units of so many bytes. A box has up to 256 along each axis.
+inline constexpr int kBoxUnit = 8;
+
+struct BoxAxis {
+  int64_t size = 1;
+  int64_t stride = 0;  // in bytes; a multiple of 16
 };
 
-inline CUtensorMap make_tensor_map(const BoxedMatrix& matrix) {
+// (stacks, matrices, rows, row_bytes), where none is 0.
+struct BoxedTensor {
+  const void* data;  // aligned to 16 bytes
+  int64_t row_bytes;
+  BoxAxis rows, matrices, stacks;
+  // What one copy moves, from one matrix. The part outside it arrives as zeros.
+  int box_rows, box_bytes;
+  bool swizzled = false;  // for boxes of 128 bytes a row; see swizzled_offset()
+};
+
+inline CUtensorMap make_tensor_map(const BoxedTensor& tensor) {
   // Looked up at run time, so that the library loads on machines with no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -33,15 +41,22 @@ inline CUtensorMap make_tensor_map(const BoxedMatrix& matrix) {
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
 
-  const cuuint64_t sizes[] = {cuuint64_t(matrix.row_words), cuuint64_t(matrix.rows)};
-  const cuuint64_t strides[] = {cuuint64_t(matrix.row_stride)};
-  const cuuint32_t box[] = {cuuint32_t(matrix.box_words), cuuint32_t(matrix.box_rows)};
-  const cuuint32_t steps[] = {1, 1};
+  cuuint64_t sizes[4] = {cuuint64_t(tensor.row_bytes / kBoxUnit)}, strides[3];
+  int64_t extent = round_up(tensor.row_bytes, 16);  // what an axis of one entry gets as its stride
+  int axis = 0;
+  for (const auto& [size, stride] : {tensor.rows, tensor.matrices, tensor.stacks}) {
+    strides[axis] = size > 1 ? stride : extent;
+    extent = strides[axis] * size;
+    sizes[++axis] = size;
+  }
+  const cuuint32_t box[] = {cuuint32_t(tensor.box_bytes / kBoxUnit), cuuint32_t(tensor.box_rows), 1,
+                            1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, 2, const_cast<void*>(matrix.data), sizes,
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, const_cast<void*>(tensor.data), sizes,
              strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             matrix.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+             tensor.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("CUDA driver error " + std::to_string(status) +

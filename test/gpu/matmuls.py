@@ -13,15 +13,32 @@ from torchqkern._formats import GGML, random_canonical
 WIDTHS = ["fp3_e1m1", "fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp7_e4m2"]
 CUDA_GGML = formats_on("cuda", GGML)
 both_halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
+# Of the L2 norm, where weights are rounded to this type.
+ROUNDED_WEIGHTS = {torch.float16: 1e-3, torch.bfloat16: 6e-3}
 
 
-def possible_plans(gpu, format, splits):
+def use_for(dtype):
+    return "exact" if dtype == torch.float32 else "forward"
+
+
+def possible_plans(gpu, format, splits, use="forward"):
     """One plan for each tiling that the GPU can run."""
-    return [plan for plan in gpu.plans(0, format, 64, 4096, 1)[1] if plan.splits == splits]
+    return [plan for plan in gpu.plans(0, format, 4096, 4096, 1, use)[1] if plan.splits == splits]
 
 
-def one_per_engine(gpu, format, splits=1):
-    return {plan.engine: plan for plan in reversed(possible_plans(gpu, format, splits))}.values()
+def one_per_engine(gpu, format, splits=1, use="forward"):
+    plans = possible_plans(gpu, format, splits, use)
+    return {plan.engine: plan for plan in reversed(plans)}.values()
+
+
+def is_within(y, expected, bound):
+    """All of y in L2, and each element within six times that of its row's typical one."""
+    errors, typical = (y - expected).abs(), expected.square().mean(-1, keepdim=True).sqrt()
+    return (
+        y.shape == expected.shape
+        and bool(errors.norm() <= bound * expected.norm())
+        and bool((errors <= bound * (6 * typical + expected.abs())).all())
+    )
 
 
 def is_rounded(y, expected):
@@ -51,7 +68,34 @@ class Matmul:
         return reference.linear(self.x.double(), self.data, self.scales, self.bias, self.format)
 
     def is_right(self, y):
+        if self.format in GGML and y.dtype in ROUNDED_WEIGHTS:
+            return is_within(y, self.expected(), ROUNDED_WEIGHTS[y.dtype])
         return is_rounded(y, self.expected())
+
+
+class Backward(Matmul):
+    """A gradient times the weight or, with `experts`, times those of a stack."""
+
+    def __init__(self, gpu, format, tokens, rows, columns, dtype, experts=0):
+        self.gpu, self.format, self.sizes = gpu, format, (rows, columns)
+        self.data, self.scales = random_canonical(format, *[experts] * (experts > 0), rows, columns)
+        self.packed = gpu.pack(self.data, format, columns)
+        self.ids = torch.randint(-1, experts, (tokens, 2)) if experts else None
+        self.x = torch.randn(tokens, *[2] * (experts > 0), rows).to(dtype)
+
+    def multiply(self):
+        weight = self.packed, self.scales, self.format, *self.sizes
+        return self.gpu._backward_product(self.x, self.ids, *weight)
+
+    def expected(self):
+        weight = self.data, self.scales, self.format, self.sizes[1], torch.float64
+        values, grad = reference.dequantize(*weight), self.x.double()
+        if self.ids is None:
+            return grad @ values
+        return (grad[..., None, :] @ values[self.ids])[..., 0, :] * (self.ids != -1)[..., None]
+
+    def is_right(self, y):
+        return is_within(y, self.expected(), ROUNDED_WEIGHTS.get(y.dtype, 1e-3))
 
 
 class Experts(Matmul):

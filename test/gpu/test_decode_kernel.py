@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fused_op_support import FusedLinear, FusedMoe
-from matmuls import CUDA_GGML, WIDTHS, both_halves, is_rounded
+from matmuls import CUDA_GGML, WIDTHS, Matmul, both_halves, is_rounded, is_within
 from redirect import Redirect
 from support import assert_near, assert_same
 
@@ -131,3 +131,24 @@ def test_launches(emulator, tokens, dtype):
         assert launches_of(emulator, ops.fused_linear, case) == ["early"]
     case = FusedMoe("q4_0 q5_0 q8_0", 32, 32, tokens, dtype)
     assert launches_of(emulator, ops.fused_moe_ffn, case) == ["early"] * (3 + (tokens > 1))
+
+
+@both_halves
+def test_launches_of_a_prompt(emulator, dtype):
+    """FP16's experts scale what the gating gives, in a kernel more."""
+    for case, count in (
+        (FusedLinear("q4_k q4_k", (32, 32), 256, 20, dtype, True, "silu"), 2),
+        (FusedLinear("q6_k", (32,), 256, 20, dtype, residual=True), 1),
+    ):
+        assert launches_of(emulator, ops.fused_linear, case) == ["early"] * count
+    launches = launches_of(emulator, ops.fused_moe_ffn, FusedMoe("q4_0 q8_0", 32, 32, 20, dtype))
+    assert launches == ["early"] * (5 + (dtype == torch.float16))
+
+
+@pytest.mark.parametrize("tokens", [2, 20])
+def test_rounded_fp32_rows_keep_their_range(gpu, tokens):
+    """As a row-parallel shard calls it."""
+    case = Matmul(gpu, "q4_k", tokens, 20, 512, torch.float32)
+    case.x, case.bias = case.x.bfloat16().float() * 2**40, case.bias * 2**40
+    y = gpu.linear(case.x, case.packed, case.scales, case.bias, "q4_k", 20, 512, "int8")
+    assert is_within(y, case.expected(), 1e-5 if tokens == 2 else 1e-3)

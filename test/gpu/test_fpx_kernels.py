@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from matmuls import WIDTHS, Matmul, both_halves, one_per_engine, possible_plans
+from matmuls import WIDTHS, Matmul, both_halves, one_per_engine, possible_plans, use_for
 from support import FPX, assert_same, every_dtype
 
 from torchqkern import reference
@@ -33,7 +33,7 @@ def test_every_code_decodes_exactly_in_every_column(gpu, format, dtype):
     values = reference.dequantize(data, scales, format, 64, torch.float64)
     assert len(values[:, 0].unique()) == 2 ** lookup(format).block_bits - 1  # 0 equals -0
     packed = gpu.pack(data, format, 64)
-    for plan in one_per_engine(gpu, format):
+    for plan in one_per_engine(gpu, format, use=use_for(dtype)):
         with gpu.forcing(plan):
             y = gpu.linear(torch.eye(64, dtype=dtype), packed, scales, None, format, 128, 64)
         assert_same(y.double().T, values)
@@ -71,8 +71,10 @@ def test_planned_matmul(gpu, shape, dtype):
 
 @every_width
 def test_fp32_activations(gpu, format):
-    matmul = Matmul(gpu, format, 11, 37, 64 * 9 + 3, torch.float32)
-    assert matmul.is_right(matmul.run())
+    matmul = Matmul(gpu, format, 7, 37, 64 * 9 + 3, torch.float32, bias=False)
+    matmul.x *= torch.tensor([1, 1e-30, 1e-7, 0, 1e5, 1e30, 3])[:, None]
+    for plan in possible_plans(gpu, format, 1 + lookup(format).block_bits % 2, "exact"):
+        assert matmul.is_right(matmul.run(plan)), plan
 
 
 def test_blocks_past_the_first_band_of_tokens(gpu):
@@ -96,7 +98,7 @@ def test_activations_far_outside_fp16(gpu, format, magnitude, dtype):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_nan_and_infinity_stay_in_their_row(gpu, dtype, columns, bad):
     matmul = Matmul(gpu, "fp6_e3m2", 3, 20, columns, dtype)
-    for plan in one_per_engine(gpu, "fp6_e3m2"):
+    for plan in one_per_engine(gpu, "fp6_e3m2", use=use_for(dtype)):
         matmul.x[1, 0] = 0  # right after row 0, where its last tile would read on
         clean = matmul.run(plan)
         matmul.x[1, 0] = bad

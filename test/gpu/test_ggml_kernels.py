@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from matmuls import CUDA_GGML, Matmul, both_halves, possible_plans
+from matmuls import CUDA_GGML, Matmul, both_halves, is_within, one_per_engine, possible_plans, use_for
 from support import assert_near, assert_same, every_dtype
 
 from torchqkern._formats import lookup
@@ -38,7 +38,8 @@ def test_every_tiling_goes_round_its_ring(gpu, format, splits):
 def test_fp32_activations_keep_their_accuracy_at_any_size(gpu, format):
     matmul = Matmul(gpu, format, 7, 20, 512, torch.float32, bias=False)
     matmul.x *= torch.tensor([1, 1e-30, 1e-7, 0, 1e5, 1e30, 3])[:, None]
-    assert matmul.is_right(matmul.run())
+    for plan in possible_plans(gpu, format, 1, "exact"):
+        assert matmul.is_right(matmul.run(plan)), plan
 
 
 @pytest.mark.parametrize("format", ["q4_k", "fp6_e3m2"])
@@ -59,7 +60,21 @@ def test_weights_beyond_fp16_and_sums_beyond_it(gpu, format, dtype):
         matmul.data, _ = torch.ops.torchqkern.quantize(torch.full((4, 256), weight), format)
         matmul.packed = gpu.pack(matmul.data, format, 256)
         matmul.x.fill_(x)
-        assert matmul.is_right(matmul.run())
+        for plan in [None, *one_per_engine(gpu, format, use=use_for(dtype))]:
+            assert matmul.is_right(matmul.run(plan)), plan
+
+
+@pytest.mark.parametrize("format", ["q4_k", "q6_k", "q8_0", "mxfp4"])
+def test_rows_of_any_size_keep_their_precision_in_fp16(gpu, format):
+    """Rounded as they are, the first would be subnormal and the last infinite."""
+    sizes = torch.tensor([2e-5, 1, 1e3, 2e5]).repeat(5)
+    matmul = Matmul(gpu, format, 12, 20, 512, torch.float32, bias=False)
+    matmul.data, _ = torch.ops.torchqkern.quantize(torch.randn(20, 512) * sizes[:, None], format)
+    weight = gpu.pack(matmul.data, format, 512), matmul.scales, None, format, 20, 512
+    for plan in one_per_engine(gpu, format):
+        with gpu.forcing(plan):
+            y = gpu.linear(matmul.x, *weight, "int8")
+        assert is_within(y / sizes, matmul.expected() / sizes, 1e-3), plan
 
 
 def test_fp32_rows_are_taken_a_window_at_a_time(emulator):

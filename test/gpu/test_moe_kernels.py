@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from matmuls import CUDA_GGML, WIDTHS, Experts, possible_plans
+from fused_op_support import FusedMoe
+from matmuls import CUDA_GGML, WIDTHS, Experts, both_halves, possible_plans
 from moe_op_support import expected_ffn, gaussian, routing
 from redirect import Redirect
 from support import assert_near, every_dtype
@@ -28,6 +29,22 @@ def test_every_tiling_takes_groups(emulator, format, card, splits):
             for tokens in (1, plan.tokens + 9):
                 experts = Experts(emulator, format, tokens, 2, 35, 256)
                 assert experts.is_right(experts.run(plan)), plan
+
+
+@pytest.mark.parametrize("formats", ["q4_k q4_k q8_0", "fp6_e3m2 fp6_e3m2", "q4_k fp6_e3m2 q8_0"])
+@both_halves
+def test_every_tiling_joins_gate_and_up(gpu, formats, dtype):
+    """As two weights, as the halves of one, and through memory since their formats differ."""
+    case = FusedMoe(formats, 256, 160, 5, dtype, experts=2, activation="clamped_swiglu")
+    for plan in possible_plans(gpu, formats.split()[0], 1 if dtype == torch.float16 else 2):
+        with gpu.forcing(plan), gpu.running():
+            assert_near(case.run(), case.expected(), slack=FFN_SLACK)
+
+
+def test_many_tokens_are_mixed_in_chunks(emulator):
+    case = FusedMoe("q8_0 q8_0", 1024, 32, 65, torch.float16)
+    with emulator.running():
+        assert_near(case.run(), case.expected(), slack=FFN_SLACK)
 
 
 @pytest.mark.parametrize(("tokens", "count"), [(4, 70), (40, 70), (300, 3)])

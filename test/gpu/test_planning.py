@@ -1,12 +1,14 @@
 """Launch planning, and the paths of GPUs other than Hopper, on emulated cards."""
 
-from itertools import product
+from itertools import cycle, product
 
 import pytest
 import torch
 from attentions import Attention
-from matmuls import WIDTHS, Matmul, possible_plans
+from matmuls import WIDTHS, Matmul, possible_plans, use_for
 from simt.emulator import GPUS
+
+from torchqkern._backends.cuda.hooks import USES
 
 every_card = pytest.mark.parametrize("card", GPUS)
 
@@ -16,16 +18,17 @@ def test_the_choice_is_always_a_plan_that_the_card_can_run(emulator, card):
     emulator.use(card)
     sizes = [0, 1, 100, 4096, 28672, 1 << 30]
     for format, rows, columns in product([*WIDTHS, "q2_k", "q8_0"], sizes, sizes):
-        for tokens in (1, 9, 40, 130, 2048, 1 << 30):
-            chosen, possible = emulator.plans(0, format, rows, columns, tokens)
+        for tokens, use in zip((1, 9, 40, 130, 2048, 1 << 30, 3), cycle(USES), strict=False):
+            chosen, possible = emulator.plans(0, format, rows, columns, tokens, use)
             assert chosen in possible
 
 
 @every_card
-def test_k_is_split_only_where_the_card_would_idle(emulator, card):
+@pytest.mark.parametrize("format", ["fp6_e3m2", "q4_k"])
+def test_k_is_split_only_where_the_card_would_idle(emulator, card, format):
     emulator.use(card)
-    narrow, _ = emulator.plans(0, "fp6_e3m2", 512, 16384, 1)
-    wide, _ = emulator.plans(0, "fp6_e3m2", 28672, 8192, 2048)
+    narrow, _ = emulator.plans(0, format, 512, 16384, 1)
+    wide, _ = emulator.plans(0, format, 28672, 8192, 2048)
     assert narrow.splits > 1
     assert wide.splits == 1
     assert wide.engine == ("wgmma" if card == "H100" else "mma")
@@ -51,8 +54,8 @@ def test_bf16_on_turing_is_an_error(emulator):
 @pytest.mark.parametrize("card", ["T4", "A100", "RTX4090"])
 def test_ggml_tilings_of_the_card(emulator, card):
     emulator.use(card)
-    for plan in possible_plans(emulator, "q5_k", 3):
-        for dtype in (torch.float16, torch.float32):
+    for dtype in (torch.float16, torch.float32):
+        for plan in possible_plans(emulator, "q5_k", 3, use_for(dtype)):
             matmul = Matmul(emulator, "q5_k", plan.tokens // 2 + 1, 35, 1280, dtype)
             assert matmul.is_right(matmul.run(plan)), plan
 

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from gguf_files import MODELS, small_model
-from redirect import Redirect
 from simt.emulator import emulated
 
 import torchqkern as tq
@@ -24,14 +23,17 @@ def emulator():
         yield emulated("H100")
 
 
-def pair(model_type, emulator, dtype):
-    """Stock layers in FP32 on the CPU's kernels, and fused ones with weights in CUDA's layout."""
-    fast = small_model(model_type, head_dim=32, num_hidden_layers=2).to(dtype)
+def pair(model_type, emulator, dtype, **options):
+    """Stock layers in FP32, and fused ones with weights in CUDA's layout."""
+    fast = small_model(model_type, head_dim=32, num_hidden_layers=2, **options).to(dtype)
     stock = copy.deepcopy(fast)
-    tq.quantize_(stock, "q8_0", activations="float")
-    with Redirect(emulator.op):
+    tq.quantize_(stock, "q8_0")
+    with emulator.running():
         tq.quantize_(fast, "q8_0")
         optimize_(fast)
+    for module in stock.modules():
+        if hasattr(module, "activations"):
+            module.activations = "float"
     return stock.float(), fast
 
 
@@ -41,13 +43,19 @@ def armed_cache(model, format):
     return cache
 
 
-@pytest.mark.parametrize("model_type", MODELS)
-def test_a_prompt_and_replayed_steps_give_the_stock_logits(model_type, emulator, recordings):
-    stock, fast = pair(model_type, emulator, torch.float16)
-    cache = armed_cache(fast, "f16")
-    with Redirect(emulator.op):
+@pytest.mark.parametrize(
+    ("model_type", "dtype"),
+    [*((name, "f16") for name in MODELS), *((name, "f32") for name in MIXTURES)],
+)
+def test_a_prompt_and_replayed_steps_give_the_stock_logits(model_type, dtype, emulator, recordings):
+    """FP16 may tip a close choice of experts, so there every expert is chosen."""
+    is_wide = dtype == "f32"
+    options = {"num_experts_per_tok": 4} if model_type in MIXTURES and not is_wide else {}
+    stock, fast = pair(model_type, emulator, torch.float32 if is_wide else torch.float16, **options)
+    cache = armed_cache(fast, dtype)
+    with emulator.running():
         parts = [fast(ids, cache=cache).logits for ids in IDS.split([7, 1, 1, 1], 1)]
-    assert relative_error(torch.cat(parts, 1), stock(IDS).logits) < 4e-3
+    assert relative_error(torch.cat(parts, 1), stock(IDS).logits) < (2e-5 if is_wide else 4e-3)
     assert (len(recordings), recordings.replays) == (1, 2)
 
 
@@ -62,7 +70,7 @@ def test_the_launches_of_a_layer(model_type, format, emulator, recordings, monke
         layers.append(launches[first:])
         return result
 
-    with Redirect(emulator.op):
+    with emulator.running():
         fast(IDS[:1, :3], cache=cache)
     monkeypatch.setattr(ComposedLayer, "run", counted)
     monkeypatch.setattr(recordings, "on_the_cpu", lambda step: (step(), step))

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torchqkern as tq
-from torchqkern._ops import tiled
+from torchqkern._ops import backward
 
 ops = torch.ops.torchqkern
 
@@ -27,7 +27,7 @@ CALLS = {
 def test_gradients_are_those_of_the_dequantized_weight(
     format, dtype, call, leading, device, monkeypatch
 ):
-    monkeypatch.setattr(tiled, "TILE_WEIGHTS", 32 * 64)
+    monkeypatch.setattr(backward, "TILE_WEIGHTS", 32 * 64)
     weight, values = random_weight(format, 75, 64, device=device)
     x = torch.randn(*leading, 64).to(device, dtype).requires_grad_()
     bias = torch.randn(75).to(device, dtype).requires_grad_()
@@ -67,8 +67,8 @@ def test_backward_never_expands_the_whole_weight():
 
     weight, _ = random_weight("q4_0", 4096, 2048)
     with RecordSizes():
-        tiled._linear_backward(
-            torch.ones(1, 4096), weight._packed, weight._scales, "q4_0", 4096, 2048
+        backward._linear_backward(
+            torch.ones(1, 4096), weight._packed, weight._scales, "q4_0", 4096, 2048, None
         )
     assert max(sizes) == weight.numel() // 4
 

@@ -1,4 +1,5 @@
 // Asynchronous copies: cp.async, and the tensor copy engine with its mbarriers.
+#include <array>
 #include <cstring>
 
 #include "cuda/ptx.cuh"
@@ -34,16 +35,18 @@ void count(PhaseBarrier& barrier, int arrivals, int bytes) {
   ++barrier.phase;
 }
 
-void land_box(uint8_t* shared, const CUtensorMap& map, uint64_t first_row, uint64_t first_word) {
-  for (uint32_t i = 0; i < map.box_rows * map.box_words; ++i) {
-    const uint64_t row = first_row + i / map.box_words, word = first_word + i % map.box_words;
-    uint32_t value = 0;
-    if (row < map.rows && word < map.row_words) {
-      std::memcpy(&value, map.data + row * map.row_stride + 4 * word, 4);
+void land_box(Block& block, uint8_t* shared, const CUtensorMap& map, std::array<uint32_t, 4> at) {
+  const bool has_matrix = at[2] < map.sizes[2] && at[3] < map.sizes[3];
+  for (uint32_t i = 0; i < map.box_rows * map.box_units; ++i) {
+    const uint64_t unit = at[0] + i % map.box_units, row = at[1] + i / map.box_units;
+    uint64_t value = 0;
+    if (has_matrix && row < map.sizes[1] && unit < map.sizes[0]) {
+      const uint8_t* matrix = map.data + at[2] * map.strides[1] + at[3] * map.strides[2];
+      std::memcpy(&value, matrix + row * map.strides[0] + 8 * unit, 8);
     }
-    uintptr_t address = reinterpret_cast<uintptr_t>(shared) + 4 * i;
-    if (map.swizzled) address ^= address >> 3 & 0x70;
-    *reinterpret_cast<uint32_t*>(address) = value;
+    size_t offset = shared - block.shared + 8 * i;
+    if (map.swizzled) offset ^= offset >> 3 & 0x70;
+    for (uint8_t* view : {block.shared, block.fenced.data()}) std::memcpy(view + offset, &value, 8);
   }
 }
 
@@ -77,7 +80,9 @@ void init_barrier(uint64_t* barrier, int arrivals) {
 
 void fence_for_async_units(Site site) {
   if (is_removed(site)) return;
-  for (auto& [address, barrier] : self().block->phase_barriers) barrier.fenced = true;
+  Block& block = *self().block;
+  for (auto& [address, barrier] : block.phase_barriers) barrier.fenced = true;
+  block.fenced.assign(block.shared, block.shared + current_launch().shared_bytes);
 }
 
 void arrive(uint64_t* barrier) { count(find(barrier), 1, 0); }
@@ -96,13 +101,20 @@ void wait_for_phase(uint64_t* address, int parity, Site site) {
   }
 }
 
-void copy_box(void* shared, const CUtensorMap* map, int row, int word, uint64_t* address) {
+void copy_box(void* shared, const CUtensorMap* map, uint64_t* address, int unit, int row,
+              int matrix, int stack) {
   PhaseBarrier& barrier = find(address);
+  Block& block = *self().block;
   require(barrier.fenced, "an mbarrier that the copy engine cannot see yet");
-  const int bytes = map->box_rows * map->box_words * 4;
+  require(unit % 2 == 0, "a box that begins within a chunk");
+  const int bytes = map->box_rows * map->box_units * 8;
   start_copy(shared, bytes, 128);
-  barrier.copies.push_back([=, map = *map, &barrier] {
-    land_box(static_cast<uint8_t*>(shared), map, row, word);
+  uint8_t* target = static_cast<uint8_t*>(shared);
+  std::memset(block.fenced.data() + (target - block.shared), kPoison, bytes);
+  const std::array<uint32_t, 4> corner{uint32_t(unit), uint32_t(row), uint32_t(matrix),
+                                       uint32_t(stack)};
+  barrier.copies.push_back([=, map = *map, &barrier, &block] {
+    land_box(block, target, map, corner);
     count(barrier, 0, bytes);
   });
   ++barrier.events;

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from redirect import Redirect, copy_written, device_ops, has_kernel, tensors_in
+from redirect import Redirect, copy_written, cuda_ops, device_ops, has_kernel, tensors_in
 from simt.launches import Launch, TorchLaunches
 from support import DTYPES, LARGEST_GUARDED, before_guard_page
 from torch.utils._python_dispatch import _disable_current_modes
@@ -86,6 +87,12 @@ class Gpu(Hooks):
         copy_written(op, args, moved)
         return result
 
+    @contextmanager
+    def running(self):
+        """Sends ops here, and has their Python side choose as it does for a GPU."""
+        with Redirect(self.op), mock.patch.object(cuda, "runs", lambda tensor: True):
+            yield
+
     def __getattr__(self, name):
         return partial(self.op, getattr(torch.ops.torchqkern, name).default)
 
@@ -111,7 +118,7 @@ class Emulator(Gpu):
 
     def __init__(self, path):
         self._schemas = torch.library.Library("simt", "DEF")
-        for op in device_ops():
+        for op in device_ops() | cuda_ops():
             self._schemas.define(str(op._schema).removeprefix("torchqkern::"))
         super().__init__(path)
         self._launches = None
@@ -139,7 +146,7 @@ class Emulator(Gpu):
         self._launches, self._ready = [], ready
         self.call("simt_watch_launches", 1)
         try:
-            with TorchLaunches(self._launches.append), Redirect(self.op):
+            with TorchLaunches(self._launches.append), self.running():
                 yield self._launches
         finally:
             self._launches = None

@@ -54,6 +54,8 @@ struct Block {
   Index index;
   std::vector<uint8_t> storage;
   uint8_t* shared;
+  // What wgmma sees of it: the copy engine's writes, and the threads' as of the last fence.
+  std::vector<uint8_t> fenced;
   Barrier barrier;
   std::map<const void*, PhaseBarrier> phase_barriers;
   int running;
@@ -63,7 +65,7 @@ struct Warp {
   Barrier barrier;
   // What lanes show each other in a collective. Two in turn need only one barrier for each.
   uint64_t boards[2][kWarpSize][3];
-  float products[2][16][8];  // of an MMA, by the last lane to arrive
+  std::vector<float> products[2];  // of an MMA, by the last lane to arrive: (16, columns)
 };
 
 struct Thread {

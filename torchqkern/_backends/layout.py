@@ -9,7 +9,7 @@ from torchqkern._formats import KV_BLOCK, KV_BLOCK_BYTES, KV_DTYPES, Format
 PANEL_ROWS = 16
 TILE_WEIGHTS = 1 << 21  # that code in plain torch dequantizes at once
 _CPU_FPX_COLUMNS = 32
-_CUDA_TILE_COLUMNS = 64
+_CUDA_TILE_COLUMNS, _CUDA_CHUNK = 64, 16
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -36,7 +36,9 @@ def packed_shape(
     if device.type == "cuda":
         tile_bytes = PANEL_ROWS * _CUDA_TILE_COLUMNS * format.block_bits // (8 * format.block)
         tile_bytes += format.cuda_tile_padding
-        return panel_count(out_features), _ceil_div(in_features, _CUDA_TILE_COLUMNS), tile_bytes
+        tiles = _ceil_div(in_features, _CUDA_TILE_COLUMNS)
+        panel_bytes = tiles * tile_bytes + (0 if format.is_fpx else PANEL_ROWS)
+        return panel_count(out_features), panel_bytes // _CUDA_CHUNK, _CUDA_CHUNK
     return panel_count(out_features), _cpu_panel_bytes(format, in_features)
 
 

@@ -13,7 +13,7 @@ from torch._C import _any_requires_grad, _AutoDispatchBelowAutograd, is_grad_ena
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from torchqkern._ops import tiled  # noqa: F401  (defines ops used here)
+from torchqkern._ops import backward  # noqa: F401  (defines ops used here)
 from torchqkern._ops.library import LIBRARY, ops
 
 
@@ -70,8 +70,8 @@ def register_transpose(name: str, product: Callable[..., Tensor]) -> None:
     class Transpose(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, grad: Tensor, *rest: Any) -> Tensor:
-            ctx.save_for_backward(*rest[:-3])
-            ctx.description = rest[-3:]
+            ctx.save_for_backward(*rest[:-4])
+            ctx.description = rest[-4:]
             with _AutoDispatchBelowAutograd():
                 return op(grad, *rest)
 
@@ -90,7 +90,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, args: tuple[Any, ...]) -> Tensor:
         if ctx.needs_input_grad[0]:
             ctx.save_for_backward(*args[1:3])
-            ctx.description = args[4:7]
+            ctx.description = args[4:8]
         with _AutoDispatchBelowAutograd():
             return _linear_op(*args)
 
@@ -116,6 +116,6 @@ def _recorded_linear(*args: Any) -> Tensor:
 
 register("quantize")
 register("dequantize")
-register_transpose("_linear_backward", lambda *a: ops.linear(*a[:3], None, *a[3:], "float"))
+register_transpose("_linear_backward", lambda *a: ops.linear(*a[:3], None, *a[3:-1], "float"))
 embedding = register("embedding")
 linear = register("linear", _recorded_linear)

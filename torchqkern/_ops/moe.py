@@ -5,44 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
-from torch.library import register_fake
 
+from torchqkern._backends.cuda import for_widened
 from torchqkern._backends.schemas import FfnArguments
 from torchqkern._ops import autograd
-from torchqkern._ops.library import LIBRARY, ops
+from torchqkern._ops.library import ops
 from torchqkern.reference.moe import activate
-
-LIBRARY.define(
-    "_moe_matmul_backward(Tensor grad, Tensor expert_ids, Tensor packed, Tensor scales, "
-    "str format, int out_features, int in_features) -> Tensor"
-)
-
-
-@register_fake("torchqkern::_moe_matmul_backward", lib=LIBRARY)
-def _fake_matmul_backward(grad: Tensor, expert_ids: Tensor, *weight: Any) -> Tensor:
-    return grad.new_empty((*expert_ids.shape, weight[-1]))
-
-
-def _matmul_backward(
-    grad: Tensor, expert_ids: Tensor, packed: Tensor, scales: Tensor, *description: Any
-) -> Tensor:
-    """grad (tokens, top_k, N) to (tokens, top_k, K), an expert at a time."""
-    result = grad.new_zeros((*expert_ids.shape, description[-1]))
-    for expert in expert_ids[expert_ids != -1].unique().tolist():
-        chosen = (expert_ids == expert).nonzero(as_tuple=True)
-        weight = (packed[expert], scales[expert], *description)
-        result[chosen] = ops._linear_backward(grad[chosen], *weight)
-    return result
-
-
-LIBRARY.impl("_moe_matmul_backward", _matmul_backward, "CompositeExplicitAutograd")
 
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *rest: Any) -> Tensor:
         ctx.save_for_backward(*rest[:3])
-        ctx.description, ctx.x_is_shared = rest[3:6], x.dim() == 2
+        ctx.description, ctx.x_is_shared = rest[3:7], x.dim() == 2
         with _AutoDispatchBelowAutograd():
             return ops.moe_matmul.default(x, *rest)
 
@@ -55,11 +30,11 @@ class _Matmul(torch.autograd.Function):
 def _unfused_ffn(a: FfnArguments) -> Tensor:
     """moe_ffn from differentiable parts, in FP32."""
     *first, down = a.weights()
-    x, ids = a.x.float(), a.expert_ids
-    gate_up = torch.cat([ops.moe_matmul(x, ids, *weight, "float") for weight in first], dim=-1)
+    x, ids, mode = a.x.float(), a.expert_ids, for_widened(a.x, a.x.dtype, "float")
+    gate_up = torch.cat([ops.moe_matmul(x, ids, *weight, mode) for weight in first], dim=-1)
     if a.gate_up_bias is not None:
         gate_up = gate_up + a.gate_up_bias.float()[ids]
-    outputs = ops.moe_matmul(activate(gate_up, a.activation, a.alpha, a.limit), ids, *down, "float")
+    outputs = ops.moe_matmul(activate(gate_up, a.activation, a.alpha, a.limit), ids, *down, mode)
     if a.down_bias is not None:
         outputs = outputs + a.down_bias.float()[ids]
     weights = torch.where(ids == -1, 0, a.router_weights.float())
@@ -93,6 +68,6 @@ class _Ffn(torch.autograd.Function):
         return tuple(map(dict(zip(wanted, grads, strict=True)).get, range(len(args))))
 
 
-autograd.register_transpose("_moe_matmul_backward", lambda *args: ops.moe_matmul(*args, "float"))
+autograd.register_transpose("_moe_matmul_backward", lambda *a: ops.moe_matmul(*a[:-1], "float"))
 matmul = autograd.register("moe_matmul", _Matmul.apply)
 ffn = autograd.register("moe_ffn", _Ffn.apply)

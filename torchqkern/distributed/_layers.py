@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
+from torchqkern._backends.cuda import for_widened
 from torchqkern._weights.linear import linear
 from torchqkern._weights.moe import moe_ffn, stack_shape
 from torchqkern._weights.tensor import QuantTensor, check_dtype
@@ -83,7 +84,8 @@ class ColumnParallelLinear(_ParallelLinear):
             dtype = _result_dtype(input)
             x, bias = Share.apply(_widened(input, dtype), self.group), _widened(self.bias, dtype)
             with _no_autocast(x):
-                y = linear(x, self.weight, bias, activations=self.activations).to(dtype)
+                mode = for_widened(x, dtype, self.activations)
+                y = linear(x, self.weight, bias, activations=mode).to(dtype)
         else:
             y = linear(input, self.weight, self.bias, activations=self.activations)
         return Gather.apply(y, self.sizes, self.rank, self.group) if self.gather_output else y
@@ -120,7 +122,8 @@ class RowParallelLinear(_ParallelLinear):
         if not self.input_is_parallel:
             input = Select.apply(input, self.sizes, self.rank, self.group)
         with _no_autocast(input):
-            share = linear(_widened(input, dtype), self.weight, activations=self.activations)
+            mode = for_widened(input, dtype, self.activations)
+            share = linear(_widened(input, dtype), self.weight, activations=mode)
         y = Sum.apply(share, self.group)
         return (y if self.bias is None else y + _widened(self.bias, dtype)).to(dtype)
 
@@ -166,7 +169,7 @@ class ParallelExperts(ShardedModule, ExpertsModule):
                 self._own_ids(expert_ids),
                 Share.apply(router_weights, self.group),
                 activation=self.activation,
-                activations=self.activations,  # type: ignore[arg-type]
+                activations=for_widened(x, dtype, self.activations),
                 gate_up_bias=_widened(held["gate_up_bias"], dtype),
                 down_bias=_widened(held["down_bias"], dtype),
                 alpha=self.alpha,

@@ -1,148 +1,91 @@
-// A few tokens take the decode kernel. More take a kernel for the norm, one for each weight, and
-// one for the gating and the residual.
+// A few tokens take the decode kernel. More take a kernel for the norm, and then a tiled one for
+// each weight, or for gate and up together.
+#include <vector>
+
 #include "cuda/layer/ops.h"
-#include "cuda/linear/chunks.cuh"
 #include "cuda/linear/decode/product.cuh"
-#include "cuda/linear/gating.cuh"
 #include "cuda/linear/product.cuh"
 
 namespace tq::cuda {
 namespace {
 
-struct Finishing {
-  const void* products;  // (tokens, columns), or twice as many columns if gated
-  bool is_gated;
-  Gating gating;
-  Residual residual;
-  void* y;  // (tokens, columns)
-  DType dtype;
-  int columns;
-  int blocks;  // for each token
-
-  __device__ float operator()(float first, float up, float earlier) const {
-    return fmaf(residual.scale, is_gated ? gated(gating, first, up) : first, earlier);
-  }
-};
-
-constexpr int kFinishThreads = 256;
-
-// A thread takes eight values of the 16-bit type T or, for f32, one of any type.
-template <DType T>
-__global__ void __launch_bounds__(kFinishThreads)
-    finish_kernel(const __grid_constant__ Finishing f) {
-  follow_earlier_kernels();
-  const int64_t token = blockIdx.x / f.blocks;
-  const int column =
-      (blockIdx.x % f.blocks * kFinishThreads + threadIdx.x) * (T == DType::f32 ? 1 : 8);
-  if (column >= f.columns) return;
-  const int64_t index = token * f.columns + column,
-                first = f.is_gated ? index + token * f.columns : index, up = first + f.columns;
-  if constexpr (T == DType::f32) {
-    const auto at = [&](const void* data, int64_t i) { return load_float(data, f.dtype, i); };
-    store_float(f.y, f.dtype, index,
-                f(at(f.products, first), f.is_gated ? at(f.products, up) : 0,
-                  f.residual.data ? at(f.residual.data, index) : 0));
-  } else {
-    Eight values = load_eight<T>(f.products, first);
-    const Eight ups = f.is_gated ? load_eight<T>(f.products, up) : Eight{};
-    const Eight earlier = f.residual.data ? load_eight<T>(f.residual.data, index) : Eight{};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values.at[i] = f(values.at[i], ups.at[i], earlier.at[i]);
-    store_eight<T>(f.y, index, values);
-  }
+Part part_of(const FusedLinear& op, int index, const OperandKind& kind) {
+  return Part::of(op.projections[index].weight, op.projections[index].bias, 0, kind.dtype);
 }
 
-void finish(const Queue& queue, Finishing f, int tokens) {
-  const bool in_chunks =
-      f.dtype != DType::f32 && are_chunks(2 * int64_t{f.columns}, f.y, f.residual.data);
-  f.blocks = ceil_div(f.columns, kFinishThreads * (in_chunks ? 8 : 1));
-  const Grid grid{int64_t{tokens} * f.blocks, kFinishThreads, 0, 1, true};
-  if (!in_chunks) return launch<finish_kernel<DType::f32>>(queue, grid, f);
-  if (f.dtype == DType::f16) return launch<finish_kernel<DType::f16>>(queue, grid, f);
-  launch<finish_kernel<DType::bf16>>(queue, grid, f);
+Results results_of(const FusedLinear& op) {
+  return {.dtype = op.dtype,
+          .is_gated = op.gating.has_value(),
+          .gating = op.gating.value_or(Gating{}),
+          .residual = op.residual,
+          .y = op.y,
+          .y_dtype = op.dtype,
+          .y_stride = op.y_columns()};
 }
 
-bool is_for_decode_kernel(const FusedLinear& op) {
-  return op.tokens <= decode::kMaxTokens && !forced_plan() &&
-         decode::can_read(op.x, op.columns(), op.dtype, op.norm.weight) &&
-         (!op.gating || op.count == 2 || decode::can_halve(op.projections[0].weight.shape));
+// Moves y and the residual on by so many values.
+void skip(Results& results, int64_t values) {
+  results.y = row_at(results.y, values, 1, results.dtype);
+  const void*& residual = results.residual.data;
+  if (residual) residual = row_at(residual, values, 1, results.dtype);
 }
 
-void run_decode_kernel(const Queue& queue, const FusedLinear& op) {
+decode::Product decode_product(const FusedLinear& op, const OperandKind& kind) {
   decode::Product p{.part_count = op.count,
                     .routes = {op.tokens},
                     .tokens = op.tokens,
-                    .x = op.x,
-                    .columns = op.columns(),
+                    .x = {op.x, op.dtype, op.columns()},
                     .norm = op.norm,
-                    .is_gated = op.gating.has_value(),
-                    .gating = op.gating.value_or(Gating{}),
-                    .residual = op.residual,
-                    .y = op.y,
-                    .y_dtype = op.dtype,
-                    .y_columns = op.y_columns()};
-  for (int i = 0; i < op.count; ++i)
-    p.parts[i] = decode::part_of(op.projections[i].weight, op.projections[i].bias, 0, op.dtype);
-  if (op.gating && op.count == 1) p.halve(op.dtype);
-  decode::multiply(queue, p, op.dtype);
+                    .results = results_of(op)};
+  for (int i = 0; i < op.count; ++i) p.parts[i] = part_of(op, i, kind);
+  return p;
 }
 
-// Tokens from `first` on, with scratch that is not released meanwhile.
-void run_in_steps(const Queue& queue, Scratch& scratch, const FusedLinear& op, int64_t first,
-                  int tokens) {
-  const auto rows_of = [&](int columns) {
-    return scratch.take<uint8_t>(int64_t{tokens} * columns * size_of(op.dtype));
-  };
-  const void* x = row_at(op.x, first, op.columns(), op.dtype);
-  if (op.norm.weight) {
-    void* normed = rows_of(op.columns());
-    layer::add_norm(queue, {.x = x,
-                            .dtype = op.dtype,
-                            .tokens = tokens,
-                            .size = op.columns(),
-                            .norm = {op.norm.weight, op.norm.eps, op.norm.offset},
-                            .normed = normed});
-    x = normed;
+std::vector<TiledProduct> tiled_products(const FusedLinear& op, const OperandKind& kind) {
+  std::vector<TiledProduct> products;
+  Results results = results_of(op);
+  for (int i = 0; i < (op.gating ? 1 : op.count); ++i) {
+    products.push_back({part_of(op, i, kind), std::nullopt, op.columns(), results});
+    skip(results, products.back().first.rows);
   }
-  void* y = row_at(op.y, first, op.y_columns(), op.dtype);
-  void* products = op.needs_finish() ? rows_of(op.rows()) : y;
-  for (int i = 0, row = 0; i < op.count; row += op.projections[i++].weight.shape.rows) {
-    multiply_into(queue, scratch, op.projections[i], x, tokens, op.dtype, op.int8,
-                  row_at(products, row, 1, op.dtype), op.rows());
-  }
-  if (!op.needs_finish()) return;
-  Residual residual = op.residual;
-  if (residual.data) residual.data = row_at(residual.data, first, op.y_columns(), op.dtype);
-  finish(queue,
-         {products, op.gating.has_value(), op.gating.value_or(Gating{}), residual, y, op.dtype,
-          op.y_columns()},
-         tokens);
+  if (op.gating && op.count == 2) products[0].second = part_of(op, 1, kind);
+  return products;
 }
 
-// Of one token, in run_in_steps.
-int64_t scratch_bytes(const Device& device, const FusedLinear& op) {
-  int64_t bytes = size_of(op.dtype) * (int64_t{op.norm.weight ? op.columns() : 0} +
-                                       (op.needs_finish() ? op.rows() : 0));
-  for (int i = 0; i < op.count; ++i) {
-    const WeightShape& shape = op.projections[i].weight.shape;
-    const OperandKind kind = operand_kind(device, shape.format, op.dtype, op.int8);
-    if (kind.is_scaled)
-      bytes += kind.terms * (int64_t{2} * shape.columns + int64_t{4} * shape.rows);
-  }
-  return bytes;
+Rows normed(const Queue& queue, Scratch& scratch, const InputNorm& norm, Rows x, int tokens) {
+  if (!norm.weight) return x;
+  void* out = scratch.take<uint8_t>(int64_t{tokens} * x.columns * size_of(x.dtype));
+  layer::add_norm(queue, {.x = x.data,
+                          .dtype = x.dtype,
+                          .tokens = tokens,
+                          .size = x.columns,
+                          .norm = {norm.weight, norm.eps, norm.offset},
+                          .normed = out});
+  return {out, x.dtype, x.columns};
 }
 
 }  // namespace
 
 void fused_linear(const Queue& queue, Scratch& scratch, const FusedLinear& op) {
-  check_dtype(queue.device, op.dtype);
+  const OperandKind kind = OperandKind::of(queue.device, op.dtype, op.int8);
   if (op.tokens == 0 || op.rows() == 0) return;
-  // With nothing to fuse, several tokens take the planner's kernel, which is one launch too.
-  const bool fuses = op.count > 1 || op.norm.weight || op.needs_finish();
-  if ((fuses || op.tokens == 1) && is_for_decode_kernel(op)) return run_decode_kernel(queue, op);
-  for_each_window(
-      scratch, op.tokens, scratch_bytes(queue.device, op),
-      [&](int64_t first, int tokens) { run_in_steps(queue, scratch, op, first, tokens); });
+  if (const decode::Product p = decode_product(op, kind); decode::can_multiply(p, kind))
+    return decode::multiply(queue, p);
+
+  const std::vector<TiledProduct> products = tiled_products(op, kind);
+  int64_t bytes = kind.bytes(op.columns());
+  if (op.norm.weight) bytes += int64_t{op.columns()} * size_of(op.dtype);
+  for (const TiledProduct& product : products) bytes += product.scratch_bytes();
+  for_each_window(scratch, op.tokens, bytes, [&](int64_t first, int tokens) {
+    const Routes routes{tokens};
+    const Rows rows{row_at(op.x, first, op.columns(), op.dtype), op.dtype, op.columns()};
+    const Operand x =
+        operand_of(queue, scratch, kind, routes, normed(queue, scratch, op.norm, rows, tokens));
+    for (TiledProduct product : products) {
+      skip(product.results, first * op.y_columns());
+      multiply(queue, scratch, product, x, routes, product.plan(queue.device, kind, tokens));
+    }
+  });
 }
 
 }  // namespace tq::cuda

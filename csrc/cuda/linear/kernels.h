@@ -13,7 +13,7 @@ struct Kernels {
   void (*pack)(const Queue&, const WeightShape&, const uint8_t* data, uint8_t* packed);
   void (*unpack)(const Queue&, const WeightShape&, const uint8_t* packed, uint8_t* data);
   void (*decode_rows)(const Queue&, const RowDecoding&);
-  // `dtype` is that of m.x. `tiling` indexes kTilings; FP32 has one kernel, and does not read it.
+  // `dtype` is that of m.x. `tiling` indexes kTilings.
   void (*matmul)(const Queue&, const Matmul& m, DType dtype, int tiling);
 };
 

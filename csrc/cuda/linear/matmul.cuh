@@ -1,112 +1,141 @@
-// The arguments of the matmul kernels, and how their work is dealt out to blocks.
+// The arguments of the tiled matmul kernels, and how their work is dealt out to blocks.
 #pragma once
 
-#include "cuda/elements.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/linear/fpx/decode.cuh"
+#include "cuda/linear/part.cuh"
 #include "cuda/linear/routes.cuh"
 #include "cuda/linear/tilings.h"
 
 namespace tq::cuda {
 
-// y = (x weight^T) * scales + bias, or else partials = x weight^T
+// Here `rows` and `row_tiles` count the sums of one token and part, and `steps` the tiles of x that
+// go into each. Those are the weight's rows and columns or, backward, its columns and rows.
 struct Matmul {
-  const uint8_t* x;  // (x_rows, x_row_bytes); rows are aligned to 16 bytes and padded with zeros
-  const uint8_t* packed;
-  const float* scales;  // (rows,), or null
-  const void* bias;     // (rows,), or null
-  void* y;              // (tokens, y_stride)
-  // (parts, tokens, 16 * row_tiles), with a part for each split of K unless a cluster adds them up.
-  float* partials;
+  Part parts[2];  // gate and up, in one format; or the same one twice
+  int strip_tiles;
+  // (x_rows, x_row_bytes), with the terms of a position next to each other. Rows are aligned to 16
+  // bytes, and padded with zeros.
+  const uint8_t* x;
+  const float* factors;  // (positions,), which undo the scaling of x; or null
   int64_t x_row_bytes;
-  int64_t strip_bytes;
   int x_rows;
-  int tokens;
-  int rows;
-  int y_stride;
-  bool y_takes_fours;  // its rows are whole, aligned runs of four 16-bit values
-  int row_tiles;
-  int column_tiles;
+  int sharing;  // positions that have one row of x; more than 1 only if each is a group
+  Routes routes;
+  int rows, row_tiles, steps;
   int splits;
   bool clustered;
-  fpx::Decoder decoder;
-  Routes routes;
-  int terms;    // tokens for each position
-  int sharing;  // positions that have one row of x; more than 1 only if each is a group
+  Results results;
+  bool y_takes_fours;  // its rows, and the residual's, are whole, aligned runs of four values
+  // Unless null, the bare sums go here in place of the results, to be added up by another kernel:
+  // (splits, or 1 if clustered; positions; 16 * row_tiles).
+  float* partials;
 
-  constexpr int token_blocks(int block_tokens) const {
-    return routes.ids ? routes.group_count : ceil_div(tokens, block_tokens);
+  constexpr int token_blocks(const Tiling& shape) const {
+    return routes.ids ? routes.group_count : ceil_div(routes.slots, shape.tokens / shape.terms());
+  }
+  constexpr int block_row_tiles(const Tiling& shape) const {
+    return shape.row_tiles() >> results.is_gated;
   }
 
-  Grid grid(const Tiling& shape, TileBytes bytes, Level level) const {
-    return {.blocks = int64_t{token_blocks(shape.tokens)} * ceil_div(rows, shape.rows()) * splits,
+  Grid grid(const Tiling& shape, Level level) const {
+    return {.blocks = int64_t{token_blocks(shape)} * ceil_div(row_tiles, block_row_tiles(shape)) *
+                      splits,
             .threads = shape.threads(),
-            .shared_bytes = shape.shared_bytes(bytes.staged(), level),
+            .shared_bytes = shape.shared_bytes(parts[0].bytes, level),
             .cluster_size = clustered ? splits : 1,
             .starts_early = true};
   }
 
-  __device__ float* partial(int split, int token, int row) const {
-    return partials + (int64_t{clustered ? 0 : split} * tokens + token) * row_tiles * kTileRows +
-           row;
+  __device__ float* partial(int split, int position, int row) const {
+    return partials +
+           (int64_t{clustered ? 0 : split} * routes.slots + position) * row_tiles * kTileRows + row;
   }
 };
 
-// One block's share. With no tokens, the block and its whole cluster have nothing to do.
+// Which of a weight's tiles.
+struct TileIndex {
+  int part, strip, column;
+};
+
+// One block's share. With no positions, the block and its whole cluster have nothing to do.
+template <Tiling Shape>
 struct Work {
-  int first_token;
+  int first_position, positions;
   int first_x_row;
-  int tokens;
   int matrix = 0;
   int first_row_tile;
   int split;
-  int first_column_tile;
-  int column_tiles;
+  int first_step, steps;
 
   // Splits of one part of y are neighbours, as a cluster needs. Then come the token blocks of a
   // band, then rows, then bands: blocks that run together share both x and weights in L2.
   //
   // This also waits for the kernel before ours, and first starts the block's first weights towards
   // L2. A small layer takes little longer than a launch, so that gap is worth filling.
-  __device__ Work(const Matmul& m, int block_tokens, int block_row_tiles, int tile_bytes) {
+  __device__ explicit Work(const Matmul& m) {
+    constexpr Tiling shape = Shape;
     constexpr unsigned kBand = 16;
-    const unsigned token_blocks = m.token_blocks(block_tokens);
-    const unsigned row_blocks = ceil_div(m.row_tiles, block_row_tiles);
+    const unsigned token_blocks = m.token_blocks(shape);
+    const unsigned row_blocks = ceil_div(m.row_tiles, m.block_row_tiles(shape));
     const unsigned part = blockIdx.x / m.splits;
     const unsigned band = part / (kBand * row_blocks), within = part % (kBand * row_blocks);
     const unsigned width = min(kBand, token_blocks - band * kBand);
     const int token_block = band * kBand + within % width;
-    first_row_tile = within / width * block_row_tiles;
+    first_row_tile = within / width * m.block_row_tiles(shape);
     split = blockIdx.x % m.splits;
-    first_column_tile = split * m.column_tiles / m.splits;
-    column_tiles = (split + 1) * m.column_tiles / m.splits - first_column_tile;
-
-    constexpr int kPrefetchTiles = 64;
-    const int bytes = min(column_tiles, kPrefetchTiles / block_row_tiles) * tile_bytes;
-    if (!m.routes.ids && int(threadIdx.x) < block_row_tiles && bytes > 0) {
-      ptx::prefetch_to_l2(strip(m, threadIdx.x) + int64_t{first_column_tile} * tile_bytes, bytes);
-    }
+    first_step = split * m.steps / m.splits;
+    steps = (split + 1) * m.steps / m.splits - first_step;
+    if (Shape.use != Use::backward && !m.routes.ids) prefetch(m);
     follow_earlier_kernels();
 
     if (m.routes.ids) {
       const Group group = m.routes.group(token_block);
-      matrix = group.expert;
-      first_token = group.first * m.terms;
-      first_x_row = group.first / m.sharing * m.terms;
-      tokens = group.count * m.terms;
+      matrix = group.expert, first_position = group.first, positions = group.count;
     } else {
-      first_x_row = first_token = token_block * block_tokens;
-      tokens = min(block_tokens, m.tokens - first_token);
+      constexpr int kMost = Shape.tokens / Shape.terms();
+      first_position = token_block * kMost;
+      positions = min(kMost, m.routes.slots - first_position);
     }
+    first_x_row = first_position / m.sharing * Shape.terms();
+  }
+
+  // What a stage holds as its tile `index`, in the block's first step. Forward, the next step has
+  // the next column_warps columns; backward, the next kStepStrips strips.
+  __device__ TileIndex tile(const Matmul& m, unsigned index) const {
+    if constexpr (Shape.use == Use::backward) {
+      return {0, int(kStepStrips * first_step + index % kStepStrips),
+              int(first_row_tile / kStepStrips + index / kStepStrips)};
+    }
+    constexpr int kHalf = Shape.row_tiles() / 2;
+    const int row = index % Shape.row_tiles();
+    return {row / kHalf, first_row_tile + (m.results.is_gated ? row % kHalf : row),
+            int(first_step + index / Shape.row_tiles())};
   }
 
   // Blocks that hang over the last strip read it again, and drop those sums.
-  __device__ const uint8_t* strip(const Matmul& m, int index) const {
-    return m.packed +
-           (int64_t{matrix} * m.row_tiles + min(first_row_tile + index, m.row_tiles - 1)) *
-               m.strip_bytes;
+  __device__ const uint8_t* strip(const Matmul& m, const TileIndex& tile) const {
+    const Part& first = m.parts[0];
+    return m.parts[tile.part].packed + matrix * first.matrix_bytes +
+           min(tile.strip, first.strips() - 1) * first.strip_bytes;
+  }
+
+ private:
+  __device__ void prefetch(const Matmul& m) const {
+    constexpr int kPrefetchTiles = 64;
+    const TileBytes bytes = m.parts[0].bytes;
+    if (threadIdx.x >= Shape.row_tiles() || steps == 0) return;
+    ptx::prefetch_to_l2(strip(m, tile(m, threadIdx.x)) + bytes.body_at(first_step),
+                        min(steps, kPrefetchTiles / Shape.row_tiles()) * bytes.body);
   }
 };
+
+// A tile in shared memory.
+struct StagedTile {
+  const uint8_t *body, *header;
+};
+
+template <Tiling Shape>
+using Accumulators = float[Shape.warp_tiles][Shape.tokens / kTileTokens][4];
 
 // The B fragments of eight tokens, for the two steps in one half of a swizzled tile of x.
 __device__ inline void load_x_fragments(uint32_t (&b)[4], const uint8_t* x, int token_tile,

@@ -50,7 +50,7 @@ struct FusedLinear {
   void* y;  // (tokens, y_columns())
   int tokens;
   DType dtype;
-  bool int8;  // x may be rounded as coarsely as int8 blocks would
+  bool int8;  // an FP32 x, and then the weights, may be rounded to 11 bits
 
   int columns() const { return projections[0].weight.shape.columns; }
   int rows() const {
@@ -59,7 +59,6 @@ struct FusedLinear {
     return total;
   }
   int y_columns() const { return gating ? rows() / 2 : rows(); }
-  bool needs_finish() const { return gating || residual.data; }
 };
 
 void fused_linear(const Queue& queue, Scratch& scratch, const FusedLinear& op);

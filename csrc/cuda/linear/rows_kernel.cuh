@@ -14,6 +14,7 @@ struct RowDecoding {
   void* out;  // (count, columns)
   DType dtype;
   fpx::Decoder decoder;
+  int64_t strip_bytes = weight.shape.strip_bytes();
 };
 
 // Four threads, which stand for the four lanes that hold it, for each row of each tile.
@@ -31,11 +32,13 @@ __global__ void rows_kernel(const __grid_constant__ RowDecoding r) {
 
   const int row = id % shape.rows, tile = part % tiles, lane = row % kTileRows / 2 * 4 + quarter;
   const uint8_t* strip = r.weight.packed + (id / shape.rows * shape.row_tiles() + row / kTileRows) *
-                                               tiles * bytes.stored();
+                                               r.strip_bytes;
   const uint8_t *body = strip + bytes.body_at(tile), *header = strip + bytes.header_at(tile, tiles);
   float2 values[8];
-  if (row % 2 == 0) Codec::template decode_row<0>(values, body, header, lane, r.decoder);
-  if (row % 2 == 1) Codec::template decode_row<1>(values, body, header, lane, r.decoder);
+  Codec codec;
+  codec.load(body, header, lane);
+  if (row % 2 == 0) codec.template decode_row<0>(values, r.decoder);
+  if (row % 2 == 1) codec.template decode_row<1>(values, r.decoder);
   const float scale = Codec::kIsFpx ? r.weight.scales[id] : 1;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {

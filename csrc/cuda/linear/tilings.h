@@ -1,4 +1,4 @@
-// The shapes that the tensor-core kernels are compiled in. plan.cpp chooses among them.
+// The shapes that the tiled matmul kernels are compiled in. plan.cpp chooses among them.
 #pragma once
 
 #include <algorithm>
@@ -9,15 +9,21 @@
 namespace tq::cuda {
 
 enum class Engine { mma, wgmma };
-// GGML's scales take registers, and its 13 formats make each tiling dear to compile.
-enum class Family { fpx, ggml, both };
 
-inline constexpr int kTileTokens = 8;  // columns of one MMA
-inline constexpr int kFp32Tokens = 8;  // of a block of the kernel that has no tiling
+// What a kernel multiplies x by; fragments.cuh has each.
+enum class Use {
+  forward,   // the weight's transpose, in 16 bits
+  exact,     // the same with no weight rounded, for the two FP16 terms of an FP32 x
+  backward,  // the weight itself, in 16 bits
+};
+
+inline constexpr int kTileTokens = 8;                         // columns of one MMA
+inline constexpr int kStepStrips = kTileColumns / kTileRows;  // that the backward product adds up
 
 // A block computes tokens x rows() of y. Its warps form a grid of row_warps x column_warps, and
-// each takes warp_tiles tiles, one above the other, from every stage of the pipeline.
+// each takes warp_tiles runs of 16 rows, over 64 columns of x, from every stage of the pipeline.
 struct Tiling {
+  Use use;
   Engine engine;
   int tokens;
   int warp_tiles;
@@ -25,22 +31,29 @@ struct Tiling {
   int column_warps;
   int stages;
   int resident;  // registers are capped so that this many blocks fit a multiprocessor
-  Family family = Family::fpx;
+  // GGML's scales take registers, and its many formats make each tiling dear to compile.
+  bool is_for_fpx_alone = false;
 
-  constexpr bool serves(bool is_fpx) const {
-    return family != (is_fpx ? Family::ggml : Family::fpx);
-  }
+  constexpr bool serves(bool is_fpx) const { return is_fpx || !is_for_fpx_alone; }
+  constexpr int terms() const { return use == Use::exact ? 2 : 1; }  // tokens of one row of x
   constexpr int threads() const { return row_warps * column_warps * kWarpSize; }
   constexpr int row_tiles() const { return row_warps * warp_tiles; }
   constexpr int rows() const { return row_tiles() * kTileRows; }
 
-  constexpr int64_t blocks(int64_t y_tokens, int y_rows) const {
+  constexpr int64_t blocks(int64_t y_tokens, int64_t y_rows) const {
     return ceil_div(y_tokens, tokens) * ceil_div(y_rows, rows());
   }
 
+  // The copy engine brings bodies in boxes of so many strips: forward, one box for each half of the
+  // rows, which may be gate and up; backward, one for each column of tiles.
+  constexpr int box_strips() const { return use == Use::backward ? kStepStrips : row_tiles() / 2; }
+  constexpr int boxes() const { return row_tiles() / box_strips(); }
+  constexpr int box_bytes(TileBytes bytes) const { return round_up(box_strips() * bytes.body, 128); }
+
   constexpr int x_stage_bytes() const { return column_warps * tokens * kTileColumns * 2; }
-  constexpr int weight_stage_bytes(int tile_bytes) const {
-    return column_warps * row_tiles() * tile_bytes;
+  constexpr int weight_stage_bytes(TileBytes bytes) const {
+    return engine == Engine::wgmma ? boxes() * box_bytes(bytes) + row_tiles() * bytes.header
+                                   : column_warps * row_tiles() * bytes.staged();
   }
   // Without cp.async more than two stages would hide nothing.
   constexpr int stages_at(Level level) const { return level >= Level::sm80 ? stages : 2; }
@@ -49,34 +62,32 @@ struct Tiling {
   constexpr int sums_stride() const { return rows() + 4; }
 
   // The stages and, once they are done with, the sums lie in the same memory.
-  constexpr int buffer_bytes(int tile_bytes, Level level) const {
-    return std::max(stages_at(level) * (x_stage_bytes() + weight_stage_bytes(tile_bytes)),
+  constexpr int buffer_bytes(TileBytes bytes, Level level) const {
+    return std::max(stages_at(level) * (x_stage_bytes() + weight_stage_bytes(bytes)),
                     column_warps * tokens * sums_stride() * 4);
   }
   // wgmma's two barriers a stage follow the buffer.
-  constexpr int shared_bytes(int tile_bytes, Level level) const {
-    return buffer_bytes(tile_bytes, level) + (engine == Engine::wgmma ? stages * 16 : 0);
+  constexpr int shared_bytes(TileBytes bytes, Level level) const {
+    return buffer_bytes(bytes, level) + (engine == Engine::wgmma ? stages * 16 : 0);
   }
 };
 
 inline constexpr Tiling kTilings[] = {
-    {Engine::mma, 8, 2, 1, 8, 4, 2, Family::both},   //  32 rows
-    {Engine::mma, 8, 2, 2, 4, 4, 3},                 //  64
-    {Engine::mma, 16, 2, 2, 4, 4, 2},                //  64
-    {Engine::mma, 16, 2, 4, 2, 4, 3},                // 128
-    {Engine::mma, 32, 2, 4, 2, 4, 2},                // 128
-    {Engine::mma, 64, 2, 4, 1, 3, 2, Family::both},  // 128
-    {Engine::mma, 64, 2, 8, 1, 4, 1},                // 256
-    {Engine::mma, 8, 4, 1, 8, 3, 2, Family::ggml},   // 64
-    {Engine::mma, 16, 2, 2, 2, 4, 3, Family::ggml},  // 64
-    {Engine::mma, 32, 2, 4, 1, 4, 2, Family::ggml},  // 128
-    {Engine::wgmma, 32, 1, 8, 1, 8, 2},              // 128
-    {Engine::wgmma, 64, 1, 8, 1, 7, 2},              // 128
-    {Engine::wgmma, 64, 2, 8, 1, 8, 1},              // 256
-    {Engine::wgmma, 96, 2, 8, 1, 7, 1},              // 256
-    {Engine::wgmma, 128, 1, 8, 1, 8, 1},             // 128
-    {Engine::wgmma, 128, 2, 8, 1, 6, 1},             // 256
-    {Engine::wgmma, 160, 2, 8, 1, 6, 1},             // 256
+    {Use::forward, Engine::mma, 16, 2, 2, 4, 3, 2},          //  64 rows
+    {Use::forward, Engine::mma, 16, 2, 4, 2, 4, 3, true},    // 128
+    {Use::forward, Engine::mma, 32, 2, 4, 2, 3, 2},          // 128
+    {Use::forward, Engine::mma, 64, 2, 4, 1, 3, 2},          // 128
+    {Use::forward, Engine::mma, 64, 2, 8, 1, 4, 1, true},    // 256
+    {Use::forward, Engine::wgmma, 32, 1, 8, 1, 8, 2},        // 128
+    {Use::forward, Engine::wgmma, 64, 1, 8, 1, 6, 2},        // 128
+    {Use::forward, Engine::wgmma, 64, 2, 8, 1, 8, 1, true},  // 256
+    {Use::forward, Engine::wgmma, 96, 2, 8, 1, 7, 1, true},  // 256
+    {Use::forward, Engine::wgmma, 128, 2, 8, 1, 6, 1},       // 256
+    {Use::forward, Engine::wgmma, 160, 2, 8, 1, 5, 1},       // 256
+    {Use::exact, Engine::mma, 8, 2, 1, 8, 3, 2},             //  32
+    {Use::exact, Engine::mma, 64, 2, 4, 1, 3, 2},            // 128
+    {Use::backward, Engine::mma, 64, 2, 4, 1, 3, 2},         // 128
+    {Use::backward, Engine::wgmma, 128, 2, 8, 1, 6, 1},      // 256
 };
 inline constexpr int kTilingCount = std::size(kTilings);
 

@@ -1,6 +1,7 @@
 // A weight in the GPU's layout. It is cut into tiles of 16 rows by 64 columns, padded with zeros.
 // A strip holds 16 rows: the bodies of its tiles in order, then a header for every four of them if
-// the format has blocks of 256. fpx/tile.cuh and ggml/tile.cuh describe the inside of a tile.
+// the format has blocks of 256, then for GGML a tail, with the range of each row in a byte.
+// fpx/tile.cuh and ggml/tile.cuh describe the inside of a tile.
 #pragma once
 
 #include <cstdint>
@@ -27,6 +28,7 @@ struct TileBytes {
   constexpr int64_t header_at(unsigned tile, int tiles) const {
     return body_at(tiles) + tile / kTilesInHeader * header;
   }
+  constexpr int64_t tail_at(int tiles) const { return int64_t{tiles} * stored(); }
 };
 
 constexpr int fpx_tile_bytes(int bits) { return kTileRows * kTileColumns * bits / 8; }
@@ -48,7 +50,7 @@ struct WeightShape {
   constexpr int column_tiles() const { return ceil_div(columns, kTileColumns); }
   constexpr int64_t tiles() const { return matrices * row_tiles() * column_tiles(); }
   constexpr int64_t strip_bytes() const {
-    return int64_t{column_tiles()} * tile_bytes(format).stored();
+    return tile_bytes(format).tail_at(column_tiles()) + (format.is_fpx() ? 0 : kTileRows);
   }
 };
 

@@ -24,6 +24,9 @@ struct MoeMatmul {
   void* y;      // (tokens, top_k, rows); zero where there is no expert
   DType dtype;  // of x and y
   bool int8;    // as for FusedLinear
+  // y = x weight, so x has `rows` values and y `columns`. It rounds as `int8` allows, and may have
+  // no ids, for one matrix.
+  bool is_backward = false;
 };
 
 void moe_matmul(const Queue& queue, Scratch& scratch, const MoeMatmul& op);

@@ -8,13 +8,13 @@
 
 namespace tq::cuda {
 
-// The Layout of common/weight_checks.h: (strips, tiles, bytes a tile).
+// The Layout of common/weight_checks.h: (strips, chunks, 16 bytes). Its rank tells it from the CPU's.
 struct Tiles {
   static constexpr int kDims = 3;
 
   static constexpr std::array<int64_t, kDims> matrix(const Format& format, int rows, int columns) {
     const WeightShape shape{format, 1, rows, columns};
-    return {shape.row_tiles(), shape.column_tiles(), tile_bytes(format).stored()};
+    return {shape.row_tiles(), shape.strip_bytes() / 16, 16};
   }
 };
 

@@ -1,4 +1,4 @@
-// The CUDA bindings of moe_matmul, moe_ffn and fused_moe_ffn.
+// The CUDA bindings of the MoE ops, and of the backward product, which may be routed as they are.
 #include "common/fused_calls.h"
 #include "cuda/moe/ops.h"
 #include "cuda/torch/binding.h"
@@ -26,6 +26,34 @@ Tensor run_moe_matmul(const MoeMatmulCall& call) {
               .y = write(y),
               .dtype = call.dtype,
               .int8 = call.int8.value_or(false)});
+  return y;
+}
+
+// Only CUDA has this op, so it checks for itself. grad: (tokens, rows), or (tokens, top_k, rows).
+Tensor backward_product(const Tensor& grad, const OptionalTensor& expert_ids, const Tensor& packed,
+                        const Tensor& scales, const Text& format, int64_t rows, int64_t columns) {
+  const SameDevice check_device(packed, kWeightDevice);
+  check_device(grad, "grad");
+  check_device(expert_ids, "expert_ids");
+  const PackedWeight weight =
+      check_weight<Tiles>(packed, scales, parse_format(format), rows, columns);
+  TQ_CHECK(grad.dim() == 2 + bool(expert_ids) && grad.sizes().back() == rows &&
+               weight.stack.size() == bool(expert_ids) && grad.size(0) <= kMaxTokens &&
+               (!expert_ids || expert_ids->sizes().equals(with_tail(grad.sizes(), 1, {}))),
+           "grad must have the shape of the product's result, got ", shape_text(grad.sizes()));
+  if (expert_ids) check_index_dtype(*expert_ids, "expert_ids");
+  Workspace space(grad);
+  const Tensor y = space.result(with_tail(grad.sizes(), 1, {columns}), grad.scalar_type());
+  moe_matmul(space.queue(), space,
+             {.choices = expert_ids ? choices_of(space, *expert_ids, weight.matrices())
+                                    : ExpertChoices{{}, grad.size(0), 1},
+              .weight = space.weight(weight),
+              .x = space.dense(grad),
+              .x_per_choice = true,
+              .y = write(y),
+              .dtype = parse_dtype(grad.scalar_type(), "grad"),
+              .int8 = true,
+              .is_backward = true});
   return y;
 }
 
@@ -63,6 +91,7 @@ TQ_CUDA_KERNELS(m) {
   m.impl("moe_matmul", kBoxed<check_moe_matmul<Tiles>, run_moe_matmul>);
   m.impl("moe_ffn", kBoxed<check_moe_ffn<Tiles>, run_moe_ffn>);
   m.impl("fused_moe_ffn", kBoxed<check_fused_moe_ffn<Tiles>, run_fused_moe_ffn>);
+  m.impl("_backward_product", TORCH_BOX(&backward_product));
 }
 
 }  // namespace tq::cuda

@@ -1,4 +1,4 @@
-// The driver's tensor maps, for two dimensions of 32-bit words.
+// The driver's tensor maps, for four dimensions of 64-bit units.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@ using cuuint32_t = uint32_t;
 using cuuint64_t = uint64_t;
 enum CUresult { CUDA_SUCCESS, CUDA_ERROR_INVALID_VALUE };
 enum {
-  CU_TENSOR_MAP_DATA_TYPE_UINT32,
+  CU_TENSOR_MAP_DATA_TYPE_UINT64,
   CU_TENSOR_MAP_INTERLEAVE_NONE,
   CU_TENSOR_MAP_SWIZZLE_NONE,
   CU_TENSOR_MAP_SWIZZLE_128B,
@@ -17,8 +17,8 @@ enum {
 
 struct CUtensorMap {
   const uint8_t* data;
-  uint64_t row_words, rows, row_stride;
-  uint32_t box_words, box_rows;
+  uint64_t sizes[4], strides[3];
+  uint32_t box_units, box_rows;
   bool swizzled;
 };
 
@@ -27,9 +27,15 @@ inline CUresult cuTensorMapEncodeTiled(CUtensorMap* map, int, int, void* data,
                                        const cuuint64_t* sizes, const cuuint64_t* strides,
                                        const cuuint32_t* box, const cuuint32_t*, int, int swizzle,
                                        int, int) {
-  *map = {static_cast<const uint8_t*>(data),    sizes[0], sizes[1], strides[0], box[0], box[1],
+  *map = {static_cast<const uint8_t*>(data),
+          {sizes[0], sizes[1], sizes[2], sizes[3]},
+          {strides[0], strides[1], strides[2]},
+          box[0],
+          box[1],
           swizzle == CU_TENSOR_MAP_SWIZZLE_128B};
-  const bool aligned = (reinterpret_cast<uintptr_t>(data) | strides[0] | 4 * box[0]) % 16 == 0;
-  const bool fits = box[0] <= (map->swizzled ? 32 : 256) && box[1] <= 256;
-  return aligned && fits && sizes[0] && sizes[1] ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+  bool is_valid = (reinterpret_cast<uintptr_t>(data) | 8 * box[0]) % 16 == 0 && box[0] && box[1] &&
+                  box[0] <= (map->swizzled ? 16 : 256) && box[1] <= 256;
+  for (const uint64_t size : map->sizes) is_valid &= size > 0 && size <= uint64_t{1} << 32;
+  for (const uint64_t stride : map->strides) is_valid &= stride % 16 == 0 && stride >> 40 == 0;
+  return is_valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

@@ -46,6 +46,19 @@ def load(library: torch.library.Library) -> None:
             library.impl(name, lambda *arguments: hooks(), "CUDA")
 
 
+def runs(tensor: torch.Tensor) -> bool:
+    """Whether these kernels get the tensor's ops. The emulator takes this function's place."""
+    return tensor.is_cuda
+
+
+def for_widened(x: torch.Tensor, dtype: torch.dtype, activations: Any) -> Any:
+    """The `activations` for FP32 rows that stand for rows of `dtype`.
+
+    "int8" there runs them on the 16-bit kernels, at FP16's precision and with FP32's range.
+    """
+    return "int8" if dtype != torch.float32 and runs(x) else activations
+
+
 def is_loaded() -> bool:
     return not isinstance(_load(), str)
 

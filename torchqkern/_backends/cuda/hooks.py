@@ -11,6 +11,8 @@ from torch import Tensor
 
 from torchqkern._backends.cpu import host_ffn
 
+USES = ("forward", "exact", "backward")  # see csrc/cuda/linear/tilings.h
+
 
 @dataclass(frozen=True)
 class MatmulPlan:
@@ -67,15 +69,29 @@ class Hooks:
         return self.call("tq_cuda_level", index)
 
     def plans(
-        self, index: int, format: str, rows: int, columns: int, tokens: int
+        self, index: int, format: str, rows: int, columns: int, tokens: int, use: str = "forward"
     ) -> tuple[MatmulPlan, list[MatmulPlan]]:
-        """The planner's choice, and every plan that the device can run."""
-        lines = self.call("tq_cuda_plans", index, format, rows, columns, tokens).splitlines()
+        """The planner's choice of a tiled kernel, and every plan that the device can run."""
+        sizes = (columns, rows) if use == "backward" else (rows, columns)
+        job = format, USES.index(use), *sizes, tokens
+        lines = self.call("tq_cuda_plans", index, *job).splitlines()
         chosen, *possible = (
             MatmulPlan(int(words[0]), int(words[1]), words[2], int(words[3]), int(words[4]))
             for words in map(str.split, lines)
         )
         return chosen, possible
+
+    def costs(self) -> dict[str, float]:
+        """The constants of the planner's model."""
+        lines = map(str.split, self.call("tq_cuda_costs").splitlines())
+        return {name: float(value) for name, value in lines}
+
+    def estimate(
+        self, index: int, job: tuple[str, int, int, int], plan: tuple[int, int], costs: list[float]
+    ) -> float:
+        """The cycles of (tiling, splits) on (format, rows, columns, tokens), by such a model."""
+        constants = (ctypes.c_double * len(costs))(*costs)
+        return float(self.call("tq_cuda_estimate", index, *job, *plan, constants))
 
     def attention_plans(self) -> tuple[AttentionPlan, list[AttentionPlan]]:
         """That of this thread's last attention, and one for each kernel."""

@@ -27,9 +27,18 @@ RECORDED = {
     "mma_bf16": "d24ae19e44ee4cac",
     "atomics": "2f44ebf29d827d9c",
     "cluster": "5b48efea6a47ad19",
-    "copy_box": "23a4009a42328c16",
     "wgmma_f16": "fb043157ae8a0ed8",
     "wgmma_bf16": "206f5405998c6598",
+    "multiply_add_f16": "",
+    "multiply_add_bf16": "",
+    "lanes": "",
+    "mma_tf32": "",
+    "copy_box_4d": "",
+    "registers": "",
+    "wgmma_shared_f16": "",
+    "wgmma_shared_bf16": "",
+    "wgmma_transposed_f16": "",
+    "wgmma_transposed_bf16": "",
 }
 
 

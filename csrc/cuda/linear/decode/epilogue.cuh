@@ -1,9 +1,7 @@
 // The decode kernel's epilogue: from the warps' sums to y.
 #pragma once
 
-#include "cuda/elements.cuh"
 #include "cuda/linear/decode/share.cuh"
-#include "cuda/linear/gating.cuh"
 
 namespace tq::cuda::decode {
 
@@ -19,27 +17,16 @@ class RowTerms {
     if (row < p.parts[s.part].rows) part_ = s.part, row_ = row;
   }
 
-  __device__ void load(const Product& p, int64_t matrix) {
-    if (part_ < 0) return;
-    const Part& part = p.parts[part_];
-    if (part.scales) scale_ = part.scales[matrix * part.scale_stride + row_];
-    if (part.bias)
-      bias_ = static_cast<const uint16_t*>(part.bias)[matrix * part.bias_stride + row_];
-    correction_ = part.decoder.correction;
+  __device__ void load(const Product& p, int matrix) {
+    if (part_ >= 0) terms_ = p.parts[part_].scale_and_bias(matrix, row_, p.results.dtype);
   }
-
-  template <DType T>
-  __device__ void note() const {
-    notes().scale_and_bias[strip()][threadIdx.x % kTileRows] = {scale_ * correction_,
-                                                                to_float<T>(bias_)};
-  }
+  __device__ void note() const { notes().scale_and_bias[strip()][threadIdx.x % kTileRows] = terms_; }
 
  private:
   __device__ static int strip() { return threadIdx.x / kTileRows; }
 
   int part_ = -1, row_ = 0;
-  float scale_ = 1, correction_ = 1;
-  uint16_t bias_ = 0;
+  float2 terms_ = {};
 };
 
 // A row's product with a token. Its warps' sums are always added in the same order.
@@ -50,23 +37,20 @@ __device__ inline float row_result(const Product& p, int strip, int row, int tok
   for (int sums = note.first_sums; sums <= note.last_sums; ++sums)
     sum += sums_of(p, sums, token)[row];
   const float2 terms = notes().scale_and_bias[strip][row];
-  return fmaf(sum * terms.x, p.x_is_wide ? notes().factors[token] : 1, terms.y);
+  return fmaf(sum * terms.x, p.x_is_wide() ? notes().factors[token] : 1, terms.y);
 }
 
-template <DType T>
-__device__ void write_results(const Product& p, const Group& group, int units) {
+__device__ inline void write_results(const Product& p, const Group& group, int units) {
   const int row = thread_index() % kTileRows;
 #pragma unroll 1
   for (int item = thread_index() / kTileRows; item < units * group.count; item += kMostStrips) {
     const int unit = item / group.count, token = item % group.count;
     const StripNote note = notes().strips[unit];
     if (row >= note.rows) continue;
-    const int64_t index =
-        int64_t{p.routes.slot(group.first + token)} * p.y_columns + note.y_column + row;
-    const float residual = p.residual.data ? load_float(p.residual.data, T, index) : 0;
-    float value = row_result(p, unit, row, token);
-    if (p.is_gated) value = gated(p.gating, value, row_result(p, units + unit, row, token));
-    store_float(p.y, p.y_dtype, index, fmaf(p.residual.scale, value, residual));
+    const int64_t slot = p.routes.slot(group.first + token);
+    p.results.store(slot * p.results.y_stride + note.y_column + row,
+                    row_result(p, unit, row, token),
+                    p.results.is_gated ? row_result(p, units + unit, row, token) : 0);
   }
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/linear/decode/staging.cuh"
+#include "cuda/linear/fpx/codec.cuh"
 
 namespace tq::cuda::decode {
 
@@ -21,8 +22,7 @@ class FpxStep {
   __device__ void load(const uint8_t* bodies, const uint8_t*, int last) {
 #pragma unroll
     for (int tile = 0; tile < kStepTiles; ++tile) {
-      tiles_[tile][0].template load<ReadOnce>(bodies + min(tile, last) * fpx_tile_bytes(Bits),
-                                              lane_);
+      tiles_[tile].template load<ReadOnce>(bodies + min(tile, last) * kBytes.body, nullptr, lane_);
     }
   }
 
@@ -30,11 +30,11 @@ class FpxStep {
     float others[4] = {};  // a second chain of MMAs
 #pragma unroll
     for (int half = 0; half < 2 * kStepTiles; ++half) {
-      uint32_t a[1][2][4], b[4];
-      fpx::decode_half<T>(a, tiles_[half / 2], decoder, half % 2);
+      uint32_t a[2][4], b[4];
+      tiles_[half / 2].template values<T>(a, half % 2, decoder);
       ptx::load_matrices(b, x + half * kTileColumns);
-      ptx::mma<T>(sums, a[0][0], b[0], b[1]);
-      ptx::mma<T>(others, a[0][1], b[2], b[3]);
+      ptx::mma<T>(sums, a[0], b[0], b[1]);
+      ptx::mma<T>(others, a[1], b[2], b[3]);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums[i] += others[i];
@@ -44,7 +44,7 @@ class FpxStep {
 
  private:
   unsigned lane_;
-  fpx::LaneCodes<Bits> tiles_[kStepTiles][1];
+  fpx::Codec<Bits> tiles_[kStepTiles];
 };
 
 }  // namespace tq::cuda::decode

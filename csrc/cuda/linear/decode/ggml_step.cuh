@@ -1,6 +1,6 @@
 // A step of the decode kernel in a GGML format: 16 rows by 256 columns, in a warp's registers.
 //
-// As in ggml/codec.cuh, the tensor cores multiply bare codes, and scales meet their sums in FP32.
+// The tensor cores multiply bare codes, and scales meet their sums in FP32: no weight is rounded.
 // Decoding a scale costs as much as four codes, so the four lanes that share a pair of rows each
 // decode those of one tile: lane 4g + t those of tile t.
 //
@@ -39,11 +39,12 @@ class GgmlStep {
   __device__ void load(const uint8_t* bodies, const uint8_t* header, int last) {
     mine_.template load_scales<ReadOnce>(bodies + min(int(lane_ % 4), last) * kBody, header, lane_);
 #pragma unroll
-    for (int tile = 0; tile < kStepTiles; ++tile)
+    for (int tile = 0; tile < kStepTiles - kLoadsLate; ++tile)
       tiles_[tile].template load_codes<ReadOnce>(bodies + min(tile, last) * kBody, lane_);
+    last_ = bodies + last * kBody;
   }
 
-  __device__ void multiply(float (&sums)[4], const uint8_t* x, const fpx::Decoder&) const {
+  __device__ void multiply(float (&sums)[4], const uint8_t* x, const fpx::Decoder&) {
     if constexpr (OneToken) multiply_one(sums, x);
     if constexpr (!OneToken) multiply_few(sums, x);
   }
@@ -57,6 +58,8 @@ class GgmlStep {
 
  private:
   static constexpr int kBody = kBytes.body;
+  // Offsets take registers, so the last tile waits for those of the first.
+  static constexpr bool kLoadsLate = kHasOffsets && !OneToken;
 
   // products += the codes of one half of a span, times b.
   __device__ void multiply_codes(float (&products)[4], int span, int half, uint32_t b0,
@@ -69,18 +72,18 @@ class GgmlStep {
   }
 
   __device__ void multiply_one(float (&sums)[4], const uint8_t* x) const {
-    uint32_t b[4];  // of span g
-    ptx::load_matrices(b, x);
     float products[2][4] = {}, x_sums[kSpanGroups][4] = {};
+    uint32_t b[4];
+    if constexpr (kHasOffsets) {
+      ptx::load_matrices(b, x);
+      ggml::add_up_x<T>(x_sums[0], b[0], b[1]);
+      ggml::add_up_x<T>(x_sums[kSpanGroups - 1], b[2], b[3]);
+    }
 #pragma unroll
-    for (int half = 0; half < 2 * kHasOffsets; ++half)
-      ggml::add_up_x<T>(x_sums[half % kSpanGroups], b[2 * half], b[2 * half + 1]);
-#pragma unroll
-    for (int i = 0; i < 2 * kSpans; ++i) {
-      const int span = i / 2, half = i % 2;
-      const bool is_mine = lane_ / 4 == span;
-      multiply_codes(products[half], span, half, is_mine ? b[2 * half] : 0,
-                     is_mine ? b[2 * half + 1] : 0);
+    for (unsigned span = 0; span < kSpans; ++span) {
+      ptx::load_matrices(b, lane_ % 8 == span ? static_cast<const void*>(x) : &notes().zeros);
+      multiply_codes(products[0], span, 0, b[0], b[1]);
+      multiply_codes(products[1], span, 1, b[2], b[3]);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -95,9 +98,11 @@ class GgmlStep {
     }
   }
 
-  __device__ void multiply_few(float (&sums)[4], const uint8_t* x) const {
+  __device__ void multiply_few(float (&sums)[4], const uint8_t* x) {
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
+      if (kHasOffsets && span > 0) ptx::sync_warp();  // or ptxas would run ahead, and spill
+      if (kLoadsLate && span == 2) tiles_[kStepTiles - 1].template load_codes<ReadOnce>(last_, lane_);
       uint32_t b[4];
       ptx::load_matrices(b, x + span * 2 * kSpanColumns);
 #pragma unroll
@@ -108,12 +113,12 @@ class GgmlStep {
           multiply_codes(products, span, half, b[2 * half], b[2 * half + 1]);
           if constexpr (kHasOffsets) ggml::add_up_x<T>(x_sums, b[2 * half], b[2 * half + 1]);
         }
-        const int group = span % 2 * kSpanGroups + k, owner = lane_ / 4 * 4 + span / 2;
+        const int group = span % 2 * kSpanGroups + k, owner = span / 2;
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-          add(sums, row, products, ptx::shuffle(mine_.scale(row, group), owner));
+          add(sums, row, products, ptx::shuffle_in_four(mine_.scale(row, group), owner));
           if constexpr (kHasOffsets)
-            add(sums, row, x_sums, ptx::shuffle(mine_.template offset_for<T>(row, group), owner));
+            add(sums, row, x_sums, ptx::shuffle_in_four(mine_.template offset_for<T>(row, group), owner));
         }
       }
     }
@@ -125,6 +130,7 @@ class GgmlStep {
   }
 
   unsigned lane_;
+  const uint8_t* last_;
   ggml::LaneTile<Id> tiles_[kStepTiles];  // their codes alone
   ggml::LaneTile<Id> mine_;               // its scales alone
 };

@@ -27,8 +27,7 @@ __device__ void multiply_steps(float (&sums)[4], const Product& p, const Run& ru
     step.load(tiles.bodies, tiles.headers,
               (Step::kIsWhole ? kStepTiles : min(tiles.count, kStepTiles)) - 1);
     prefetcher.keep_ahead(kStepTiles * bytes.stored());
-    ptx::sync_warp();  // or ptxas would put each load just before its use, and wait for each in
-                       // turn
+    ptx::sync_warp();  // or ptxas would put each load just before its use, and wait for each
     step.multiply(sums, x, decoder);
     tiles.bodies += kStepTiles * bytes.body, tiles.headers += bytes.header, x += kStepXBytes;
   }
@@ -61,24 +60,25 @@ __device__ void with_step_of(const Run& run, F f) {
 }
 
 template <DType T, bool OneToken>
-__device__ void multiply_panel(const Product& p, const Run* runs, int count, int panel,
-                               int tokens) {
+__device__ void multiply_panel(const Product& p, int panel) {
+  const auto tokens = [] { return OneToken ? 1 : notes().warps[warp_index()].group.count; };
   Prefetcher prefetcher;
 #pragma unroll 1
-  for (int index = 0; index < count; ++index) {
-    const Run& run = runs[index];
+  for (int index = 0; index < notes().warps[warp_index()].runs; ++index) {
+    const Run& run = notes().runs[warp_index()][index];
     const RunTiles tiles(p, run, panel);
     prefetcher.begin(run, tiles, panel == 0 && index == 0);
     float sums[4] = {};
     with_step_of<T, OneToken>(run, [&]<class Step>(Step*) {
-      multiply_steps<Step>(sums, p, run, tiles, tokens, prefetcher);
+      multiply_steps<Step>(sums, p, run, tiles, tokens(), prefetcher);
     });
     const unsigned lane = lane_index();
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = lane % 4 * 2 + i;
-      if (token >= tokens) break;
-      float2& rows = reinterpret_cast<float2*>(sums_of(p, run.sums, token))[lane / 4];
+      if (token >= tokens()) break;
+      float2& rows = reinterpret_cast<float2*>(
+          sums_of(p, notes().runs[warp_index()][index].sums, token))[lane / 4];
       const float2 before = panel > 0 ? rows : float2{};
       rows = {before.x + sums[i], before.y + sums[2 + i]};
     }
@@ -92,6 +92,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
   if (T == DType::bf16 && ptx::level() < Level::sm80) return;
   const Share share(p);
   if (threadIdx.x < share.strips()) share.note_strip(threadIdx.x);
+  if (OneToken && threadIdx.x == 0) notes().zeros = {};
   RowTerms terms(p, share);
   Group group{0, 0, p.tokens};
   if (p.routes.ids) {
@@ -103,20 +104,25 @@ __global__ void __launch_bounds__(kThreads, kResident)
   const int run_count = share.note_runs(group.expert);
   const Run* runs = notes().runs[share.warp()];
   if (run_count > 0) Prefetcher().begin(runs[0], RunTiles(p, runs[0], 0), false);
-  if (threadIdx.x == 0 && p.norm.weight) ptx::prefetch_to_l2(p.norm.weight, 2 * p.columns);
+  if (threadIdx.x == 0 && p.norm.weight) ptx::prefetch_to_l2(p.norm.weight, 2 * p.x.columns);
   if (!p.routes.ids) ptx::wait_for_earlier_kernels();
 
   terms.load(p, group.expert);
   const float scale = Staging<T>(p, group, share.warp()).measure();
   Staging<T>(p, group, share.warp()).stage(0, scale);
-  terms.note<T>();
+  terms.note();
+  if (lane_index() == 0) notes().warps[share.warp()] = {group, run_count, share.units(), scale};
+#pragma unroll 1
   for (int panel = 0; panel < p.plan.panels; ++panel) {
-    if (panel > 0) Staging<T>(p, group, share.warp()).stage(panel, scale);
+    if (panel > 0) {
+      const auto& mine = notes().warps[warp_index()];
+      Staging<T>(p, mine.group, warp_index()).stage(panel, mine.x_scale);
+    }
     ptx::sync_block();  // x is whole
-    multiply_panel<T, OneToken>(p, runs, run_count, panel, group.count);
+    multiply_panel<T, OneToken>(p, panel);
     ptx::sync_block();  // the sums are whole, and x is no longer read
   }
-  write_results<T>(p, group, share.units());
+  write_results(p, notes().warps[0].group, notes().warps[0].units);
 }
 
 template <DType T>

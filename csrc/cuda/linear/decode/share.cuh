@@ -34,10 +34,10 @@ class Share {
   __device__ int warp() const { return warp_; }
   __device__ int units() const { return units_; }
   // If gated, those of gate come first, then those of up.
-  __device__ int strips() const { return p_.is_gated ? 2 * units_ : units_; }
+  __device__ int strips() const { return p_.results.is_gated ? 2 * units_ : units_; }
 
   __device__ Strip strip(int strip) const {
-    if (p_.is_gated) {
+    if (p_.results.is_gated) {
       const int part = strip >= units_, unit = strip - part * units_;
       return {part, first_unit_ + unit, 0, unit > 0, units_ - 1 - unit};
     }

@@ -42,6 +42,13 @@ struct alignas(16) StripNote {
 struct alignas(128) Notes {
   Run runs[kWarps][kMostStrips / kWarps + 1];
   StripNote strips[kMostStrips];
+  uint4 zeros;
+  // What outlasts the main loops, which need all of a thread's registers.
+  struct {
+    Group group;
+    int runs, units;
+    float x_scale;
+  } warps[kWarps];
   float2 scale_and_bias[kMostStrips][kTileRows];
   float statistics[kWarps];   // of x
   float factors[kMaxTokens];  // which undo the scaling of a wide x
@@ -75,6 +82,7 @@ __device__ inline unsigned thread_index() {
   return index;
 }
 
+__device__ inline unsigned warp_index() { return thread_index() / kWarpSize; }
 __device__ inline unsigned lane_index() { return thread_index() % kWarpSize; }
 
 }  // namespace tq::cuda::decode

@@ -17,7 +17,7 @@ class Staging {
     token_ = warp / team_warps_;
     member_ = thread_index() - token_ * team_threads();
     row_ = token_ < group.count
-               ? int64_t{p.routes.slot(group.first + token_) / p.sharing} * p.columns
+               ? int64_t{p.routes.slot(group.first + token_) / p.x.sharing} * p.x.columns
                : -1;
   }
 
@@ -30,23 +30,23 @@ class Staging {
     ptx::sync_block();
     const float theirs =
         lane_index() < team_warps_ ? statistics[token_ * team_warps_ + lane_index()] : 0;
-    if (!is_wide()) return 1 / sqrtf(lane_sum<kWarpSize>(theirs) / p_.columns + p_.norm.eps);
-    const Fp16Scaling scaling(lane_maximum<kWarpSize>(theirs));
-    if (member_ == 0) notes().factors[token_] = scaling.inverse;
-    return scaling.scale;
+    if (!is_wide()) return 1 / sqrtf(lane_sum<kWarpSize>(theirs) / p_.x.columns + p_.norm.eps);
+    const Fp16Scaling scaling = Fp16Scaling::of(lane_maximum<kWarpSize>(theirs));
+    if (member_ == 0) notes().factors[token_] = scaling.inverse();
+    return scaling.scale();
   }
 
   __device__ void stage(int panel, float scale) const {
     if (row_ < 0) return;
     if (is_wide()) {
       convert(panel, [&](int column) {
-        Eight values = load_eight<DType::f32>(p_.x, row_ + column);
+        Eight values = load_eight<DType::f32>(p_.x.data, row_ + column);
         for (float& value : values.at) value *= scale;
         return values;
       });
     } else if (p_.norm.weight) {
       convert(panel, [&](int column) {
-        Eight values = load_eight<T>(p_.x, row_ + column);
+        Eight values = load_eight<T>(p_.x.data, row_ + column);
         const Eight weights = load_eight<T>(p_.norm.weight, column);
 #pragma unroll
         for (int i = 0; i < 8; ++i)
@@ -59,7 +59,7 @@ class Staging {
   }
 
  private:
-  __device__ bool is_wide() const { return T == DType::f16 && p_.x_is_wide; }
+  __device__ bool is_wide() const { return T == DType::f16 && p_.x_is_wide(); }
   __device__ int team_threads() const { return team_warps_ * kWarpSize; }
   __device__ int panel_columns() const { return p_.plan.panel_steps * kStepColumns; }
   __device__ uint8_t* staged(int column) const { return staged_x(p_, token_) + 2 * column; }
@@ -69,9 +69,9 @@ class Staging {
   __device__ float fold(F f) const {
     float total = 0;
 #pragma unroll 4
-    for (int column = 8 * member_; column < (row_ < 0 ? 0 : p_.columns);
+    for (int column = 8 * member_; column < (row_ < 0 ? 0 : p_.x.columns);
          column += 8 * team_threads()) {
-      const Eight values = load_eight<Source>(p_.x, row_ + column);
+      const Eight values = load_eight<Source>(p_.x.data, row_ + column);
       for (const float value : values.at) total = f(total, value);
     }
     return total;
@@ -87,7 +87,7 @@ class Staging {
 
   template <class F>
   __device__ void convert(int panel, F values_at) const {
-    const int first = panel * panel_columns(), present = min(panel_columns(), p_.columns - first);
+    const int first = panel * panel_columns(), present = min(panel_columns(), p_.x.columns - first);
     int column = 8 * member_;
 #pragma unroll 2
     for (; column < present; column += 8 * team_threads())
@@ -99,10 +99,10 @@ class Staging {
 
   __device__ void copy(int panel) const {
     const int first = panel * panel_columns();
-    const uint16_t* row = static_cast<const uint16_t*>(p_.x) + row_;
+    const uint16_t* row = static_cast<const uint16_t*>(p_.x.data) + row_;
 #pragma unroll 1
     for (int column = 8 * member_; column < panel_columns(); column += 8 * team_threads()) {
-      const bool present = first + column < p_.columns;
+      const bool present = first + column < p_.x.columns;
       ptx::copy_async(staged(column), row + (present ? first + column : 0), present);
     }
     ptx::commit_copies();

@@ -1,53 +1,50 @@
-// What the kernels of linear/ need of the FPx formats of one width.
+// The codec of the FPx formats of one width; see linear/fragments.cuh. Its codes are its values,
+// since a row's scale waits for the epilogue.
 #pragma once
 
-#include "cuda/linear/matmul.cuh"
+#include "cuda/linear/fpx/decode.cuh"
 
 namespace tq::cuda::fpx {
 
 template <int Bits>
-struct Codec {
-  static constexpr bool kIsFpx = true;
+class Codec {
+ public:
+  static constexpr bool kIsFpx = true, kHasOffsets = false;
   static constexpr TileBytes kBytes{fpx_tile_bytes(Bits)};
+  static constexpr int kGroup = 32;
 
-  // sums += tiles x, for tiles that lie one after another in shared memory.
-  template <DType T, int Tiles, int TokenTiles>
-  __device__ static void multiply(float (&sums)[Tiles][TokenTiles][4], const uint8_t* tiles,
-                                  const uint8_t* x, const Matmul& m) {
-    LaneCodes<Bits> codes[Tiles];
-#pragma unroll
-    for (int tile = 0; tile < Tiles; ++tile) {
-      codes[tile].load(tiles + tile * fpx_tile_bytes(Bits), threadIdx.x % kWarpSize);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      uint32_t a[Tiles][2][4];
-      decode_half<T>(a, codes, m.decoder, half);
-#pragma unroll
-      for (int tokens = 0; tokens < TokenTiles; ++tokens) {
-        uint32_t b[4];
-        load_x_fragments(b, x, tokens, half);
-#pragma unroll
-        for (int step = 0; step < 2; ++step) {
-#pragma unroll
-          for (int tile = 0; tile < Tiles; ++tile) {
-            ptx::mma<T>(sums[tile][tokens], a[tile][step], b[2 * step], b[2 * step + 1]);
-          }
-        }
-      }
-    }
+  template <class Reader = Read>
+  __device__ void load(const uint8_t* body, const uint8_t*, unsigned lane) {
+    codes_.template load<Reader>(body, lane);
   }
 
-  // A lane's eight pairs of weights in one of its two rows, without the row's scale.
+  __device__ void move_to_front(int half) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) codes_.words[i] = half ? codes_.words[4 + i] : codes_.words[i];
+  }
+
+  __device__ uint32_t codes(int pair, const Decoder& decoder) const {
+    return decoder.pair<DType::f16>(codes_.words[pair / 2], pair % 2);
+  }
+  __device__ static float scale(int, int) { return 1; }
+
+  template <DType T>
+  __device__ void values(uint32_t (&a)[2][4], int half, const Decoder& decoder,
+                         const float (&)[2] = {}) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      a[i / 4][i % 4] = decoder.pair<T>(codes_.words[4 * half + i / 2], i % 2);
+  }
+
   template <int Row>
-  __device__ static void decode_row(float2 (&values)[8], const uint8_t* body, const uint8_t*,
-                                    int lane, const Decoder& decoder) {
-    LaneCodes<Bits> codes;
-    codes.load(body, lane);
+  __device__ void decode_row(float2 (&values)[8], const Decoder& decoder) const {
 #pragma unroll
     for (int word = 0; word < kLaneWords; ++word)
-      values[word] = decoder.values(codes.words[word], Row);
+      values[word] = decoder.values(codes_.words[word], Row);
   }
+
+ private:
+  LaneCodes<Bits> codes_;
 };
 
 }  // namespace tq::cuda::fpx

@@ -49,17 +49,4 @@ struct Decoder {
   }
 };
 
-// The two A fragments, of 16 columns each, in one half of each tile.
-template <DType T, int Bits, int Tiles>
-__device__ void decode_half(uint32_t (&a)[Tiles][2][4], const LaneCodes<Bits> (&codes)[Tiles],
-                            const Decoder& decoder, int half) {
-#pragma unroll
-  for (int tile = 0; tile < Tiles; ++tile) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      a[tile][i / 4][i % 4] = decoder.pair<T>(codes[tile].words[4 * half + i / 2], i % 2);
-    }
-  }
-}
-
 }  // namespace tq::cuda::fpx

@@ -1,8 +1,8 @@
 // The kernels of the GGML formats with TQ_BLOCK weights a block.
-#include "cuda/linear/ggml/codec.cuh"
+#include "cuda/linear/ggml/ranges_kernel.cuh"
 #include "cuda/linear/ggml/repack.h"
 #include "cuda/linear/kernels.h"
-#include "cuda/linear/mma_kernel.cuh"
+#include "cuda/linear/launch_matmul.cuh"
 #include "cuda/linear/rows_kernel.cuh"
 
 namespace tq::cuda {
@@ -16,7 +16,12 @@ Kernels kernels_if_compiled_here() {
     static_assert(Codec::kBytes.stored() ==
                       kTileRows * kTileColumns * F::kBytes / F::kBlock + F::kCudaTilePadding,
                   "Python sizes a packed weight by the description's cuda_tile_padding");
-    return {ggml::pack, ggml::unpack, launch_rows<Codec>, launch_mma<Codec>};
+    const auto pack = [](const Queue& queue, const WeightShape& shape, const uint8_t* data,
+                         uint8_t* packed) {
+      ggml::pack(queue, shape, data, packed);
+      ggml::write_ranges<Codec>(queue, shape, packed);
+    };
+    return {pack, ggml::unpack, launch_rows<Codec>, launch_matmul<Codec>};
   } else {
     return {};
   }

@@ -10,6 +10,7 @@ struct Repacking {
   WeightShape shape;
   Layout format;
   TileBytes bytes;
+  int64_t strip_bytes;
   const uint8_t* source;
   uint8_t* destination;  // zeroed
   bool packs;
@@ -57,7 +58,7 @@ __global__ void repack_kernel(const __grid_constant__ Repacking r) {
   const int64_t item = thread_item() / (kTileRows / 2), strip = item / r.blocks();
   if (strip >= r.shape.matrices * r.shape.row_tiles()) return;
   const int block = item % r.blocks(), first_row = strip % r.shape.row_tiles() * kTileRows;
-  const int64_t strip_bit = 8 * strip * r.shape.column_tiles() * r.bytes.stored();
+  const int64_t strip_bit = 8 * strip * r.strip_bytes;
   const int pair = thread_item() % (kTileRows / 2);
   for (int row = 2 * pair; row < 2 * pair + 2 && first_row + row < r.shape.rows; ++row) {
     const int64_t stack_row = strip / r.shape.row_tiles() * r.shape.rows + first_row + row;
@@ -72,7 +73,7 @@ void repack(const Queue& queue, const WeightShape& shape, const uint8_t* source,
   check(cudaMemsetAsync(destination, 0, bytes, static_cast<cudaStream_t>(queue.stream)),
         "clearing memory");
   const Repacking r{
-      shape, layout_of(shape.format.id), tile_bytes(shape.format), source, destination, packs};
+      shape, layout_of(shape.format.id), tile_bytes(shape.format), shape.strip_bytes(), source, destination, packs};
   launch<repack_kernel>(
       queue, grid_for_items(shape.matrices * shape.row_tiles() * r.blocks() * kTileRows / 2), r);
 }

@@ -97,11 +97,20 @@ class LaneTile {
       load_words<kKinds, Reader>(factors_, header + lane / 4 * 4 * kKinds);
   }
 
+  // Makes the first 32 columns of these, and spoils the others.
+  __device__ void move_to_front(int half) {
+    constexpr Layout d = kFormat;
+    drop_bits<(kLow > 1 ? 16 * kLow : 8)>(low_, half);
+    if constexpr (kHigh > 0) drop_bits<(kHigh > 1 ? 16 * kHigh : 8)>(high_, half);
+    drop_bits<d.slot(0, d.groups() / 2, false)>(scales_, half);
+  }
+
   // Two codes as integers of type T, exactly. They are put at the bottom of the mantissa of a
-  // power of two whose last place is 1, and that is subtracted, unless it is to be kept.
-  template <DType T, bool KeepsPower = false>
+  // power of two whose last place is 1, and that is subtracted with `Less`, unless it is to be kept.
+  template <DType T, bool KeepsPower = false, int Less = 0>
   __device__ uint32_t pair(int index) const {
     constexpr Layout d = kFormat;
+    static_assert(Less == 0 || (kLow < 8 && !d.table.exists()));
     constexpr uint32_t kPower = (T == DType::f16 ? 0x6400 : 0x4300) * kBoth;
     uint32_t codes = low_[index * kLow / 16] >> index * kLow % 16;
     if constexpr (d.table.exists()) {
@@ -122,7 +131,7 @@ class LaneTile {
         biased = ptx::mask_xor(moved, (((1 << kHigh) - 1) << to) * kBoth, biased);
       }
       return KeepsPower ? biased
-                        : ptx::subtract_pair<T>(biased, power + (d.code.zero << raised) * kBoth);
+                        : ptx::subtract_pair<T>(biased, power + ((d.code.zero + Less) << raised) * kBoth);
     } else if constexpr (T == DType::f16) {
       constexpr uint32_t kBias = kPower + 0x80 * kBoth;
       return ptx::subtract_pair<T>(ptx::mask_xor(codes, 0xff * kBoth, kBias), kBias);
@@ -144,6 +153,17 @@ class LaneTile {
   }
 
  private:
+  template <int Bits, int Count>
+  __device__ static void drop_bits(uint32_t (&words)[Count], bool is_wanted) {
+#pragma unroll
+    for (int i = 0; i + Bits / 32 < Count; ++i) {
+      const int from = i + Bits / 32;
+      const uint32_t next = from + 1 < Count ? words[from + 1] : 0;
+      const uint32_t moved = Bits % 32 ? ptx::shift_right(words[from], next, Bits % 32) : words[from];
+      words[i] = is_wanted ? moved : words[i];
+    }
+  }
+
   __device__ static float half_at(const uint32_t* words, int bit) {
     return ptx::f16_to_float(words[bit / 32] >> bit % 32);
   }

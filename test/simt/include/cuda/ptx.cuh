@@ -1,5 +1,5 @@
 // Stands in for csrc/cuda/ptx.cuh, which says what each primitive does. These are written from
-// the PTX ISA manual, in sync.cpp, copies.cpp and arithmetic.cpp.
+// the PTX ISA manual, in sync.cpp, copies.cpp, arithmetic.cpp and matrices.cpp.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -9,11 +9,21 @@
 #define TQ_DEVICE_ASSERT(condition, message) simt::require(condition, "assertion: " message)
 
 namespace simt {
+float widen(tq::DType type, uint16_t bits);
 uint32_t subtract_pair(tq::DType type, uint32_t a, uint32_t b);
+uint32_t multiply_add_pair(tq::DType type, uint32_t a, uint32_t b, uint32_t c);
 uint32_t shuffle(uint32_t value, int lane);
 uint16_t round_to(tq::DType type, float value);
 void mma(tq::DType type, float* d, const uint32_t* a, uint32_t b0, uint32_t b1);
-void wgmma(tq::DType type, int tiles, float* d, const uint32_t* a, const void* b);
+struct Wgmma {
+  tq::DType type;
+  int tiles;
+  float* d;
+  const uint32_t* fragment;  // of A, or else
+  const void *a, *b;
+  bool transposes_b, adds;
+};
+void wgmma(const Wgmma& product);
 void wait_for_copies(int pending, Site site);
 void wait_for_wgmma(int pending, Site site);
 void require_level(tq::cuda::Level level);
@@ -38,6 +48,10 @@ template <DType T>
 uint32_t subtract_pair(uint32_t a, uint32_t b) {
   return simt::subtract_pair(T, a, b);
 }
+template <DType T>
+uint32_t multiply_add_pair(uint32_t a, uint32_t b, uint32_t c) {
+  return simt::multiply_add_pair(T, a, b, c);
+}
 float fast_exp2(float x);
 inline float fast_log2(float x) { return std::log2(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
@@ -57,6 +71,12 @@ template <class T>
 T shuffle_xor(T value, int bits) {
   return shuffle(value, simt::self().lane() ^ bits);
 }
+
+inline float shuffle_in_four(float value, int lane) {
+  return shuffle(value, simt::self().lane() / 4 * 4 + lane % 4);
+}
+uint32_t ballot(bool is_so);
+uint32_t transpose(uint32_t pair);
 
 void sync_warp();
 void sync_block(Site site = {});
@@ -102,13 +122,23 @@ template <DType T>
 void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   simt::mma(T, d, a, b0, b1);
 }
+void mma_tf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 
 void init_barrier(uint64_t* barrier, int arrivals);
 void fence_for_async_units(Site site = {});
 void arrive(uint64_t* barrier);
 void arrive_expecting(uint64_t* barrier, int bytes);
 void wait_for_phase(uint64_t* barrier, int parity, Site site = {});
-void copy_box(void* shared, const CUtensorMap* map, int row, int word, uint64_t* barrier);
+void copy_box(void* shared, const CUtensorMap* map, uint64_t* barrier, int unit, int row,
+              int matrix = 0, int stack = 0);
+template <int Count>
+void give_up_registers() {
+  simt::require_level(Level::sm90a);
+}
+template <int Count>
+void take_registers() {
+  simt::require_level(Level::sm90a);
+}
 
 template <class T>
 void pin(T&) {}
@@ -120,7 +150,15 @@ void wait_for_wgmma(Site site = {}) {
 }
 template <DType T, int Tiles>
 void wgmma(float (&d)[Tiles][4], const uint32_t (&a)[4], const void* b) {
-  simt::wgmma(T, Tiles, d[0], a, b);
+  simt::wgmma({T, Tiles, d[0], a, nullptr, b, false, true});
+}
+template <DType T>
+void wgmma_transposed(float (&d)[8][4], const uint32_t (&a)[4], const void* b) {
+  simt::wgmma({T, 8, d[0], a, nullptr, b, true, true});
+}
+template <DType T, bool Adds, int Tiles>
+void wgmma_shared(float (&d)[Tiles][4], const void* a, const void* b) {
+  simt::wgmma({T, Tiles, d[0], nullptr, a, b, false, Adds});
 }
 
 }  // namespace tq::cuda::ptx
