@@ -8,7 +8,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
 
 # The private ops that CUDA alone has.
-CUDA_OPS = ("_backward_product",)
+CUDA_OPS = ("_backward_product", "_fused_attention_backward")
 
 
 def device_ops():

@@ -24,14 +24,10 @@ void write_plan(std::ostream& out, const MatmulPlan& plan) {
 }
 
 void write_plan(std::ostream& out, const attention::Plan& plan) {
-  using namespace attention;
-  out << plan.tiling << ' ' << plan.splits << ' ';
-  if (plan.tiling == kFp32Tiling) {
-    out << "fma " << kMaxHeadDim << ' ' << kFp32Rows << ' ' << kFp32Keys << '\n';
-  } else {
-    const attention::Tiling& t = attention::kTilings[plan.tiling];
-    out << "mma " << t.dim << ' ' << t.rows() << ' ' << t.keys() << '\n';
-  }
+  constexpr const char* kEngines[] = {"wgmma", "decode", "mma", "tf32", "fma"};
+  const attention::Tiling& t = attention::kTilings[plan.tiling];
+  out << plan.tiling << ' ' << plan.splits << ' ' << kEngines[int(t.engine)] << ' ' << t.dim << ' '
+      << t.rows() << ' ' << t.keys() << '\n';
 }
 
 }  // namespace
@@ -86,7 +82,7 @@ TQ_EXPORT void tq_cuda_force_attention_plan(int tiling, int splits) {
 TQ_EXPORT const char* tq_cuda_attention_plans() {
   return answer([](std::ostream& out) {
     write_plan(out, attention::last_plan());
-    for (int tiling = 0; tiling <= attention::kFp32Tiling; ++tiling)
+    for (int tiling = 0; tiling < attention::kTilingCount; ++tiling)
       write_plan(out, attention::Plan{tiling, 1});
   });
 }

@@ -193,8 +193,8 @@ __global__ void wgmma_probe(const Probe p) {
   ptx::pin(a);
   ptx::pin(d);
   ptx::fence_wgmma();
-  ptx::wgmma<T>(d, a, b);
-  ptx::wgmma<T>(d, a, b + 24);
+  ptx::wgmma<T>(d, a, {b});
+  ptx::wgmma<T>(d, a, {b, 96});
   ptx::commit_wgmma();
   ptx::wait_for_wgmma<0>();
   ptx::pin(d);
@@ -220,7 +220,8 @@ __device__ void write_sums(const Probe& p, float (&d)[Tiles][4]) {
   ptx::wait_for_wgmma<0>();
   ptx::pin(d);
 #pragma unroll
-  for (int i = 0; i < 4 * Tiles; ++i) p.out(i % 16) = p.out(i % 16) * 31 + sum_bits(d[i / 4][i % 4]);
+  for (int i = 0; i < 4 * Tiles; ++i)
+    p.out(i % 16) = p.out(i % 16) * 31 + sum_bits(d[i / 4][i % 4]);
 }
 
 template <DType T, int Tiles>
@@ -229,8 +230,8 @@ __global__ void wgmma_shared_probe(const Probe p) {
   float d[Tiles][4] = {{1, 2, 3, 4}};
   ptx::pin(d);
   ptx::fence_wgmma();
-  ptx::wgmma_shared<T, false>(d, tile + 32, tile);
-  ptx::wgmma_shared<T, true>(d, tile + 64 * kSwizzledRowBytes, tile + 96);
+  ptx::wgmma_shared<T, false>(d, {tile, 32}, {tile});
+  ptx::wgmma_shared<T, true>(d, {tile, 64 * kSwizzledRowBytes}, {tile, 96});
   write_sums(p, d);
 }
 
@@ -242,8 +243,8 @@ __global__ void wgmma_transposed_probe(const Probe p) {
   ptx::pin(a);
   ptx::pin(d);
   ptx::fence_wgmma();
-  ptx::wgmma_transposed<T>(d, a, tile);
-  ptx::wgmma_transposed<T>(d, a, tile + 48 * kSwizzledRowBytes);
+  ptx::wgmma_transposed<T>(d, a, {tile});
+  ptx::wgmma_transposed<T>(d, a, {tile, 48 * kSwizzledRowBytes});
   write_sums(p, d);
 }
 
@@ -302,12 +303,13 @@ bool run_probe(const Queue& queue, std::string_view name, const uint32_t* input,
     if (queue.device.level < entry.level) return false;
     Probe probe{{}, input, output};
     if (entry.level == Level::sm90a) {
-      probe.map = make_tensor_map({input, 240, {30, 256}, {3, 48}, {2, 160}, kBoxRows, kSwizzledRowBytes, true});
+      probe.map = make_tensor_map(
+          {input, 240, {30, 256}, {3, 48}, {2, 160}, kBoxRows, kSwizzledRowBytes, true});
     }
-    entry.launch(
-        queue,
-        {entry.blocks, kThreads, kThreads * kSwizzledRowBytes, entry.level >= Level::sm90 ? entry.blocks : 1},
-        probe);
+    entry.launch(queue,
+                 {entry.blocks, kThreads, kThreads * kSwizzledRowBytes,
+                  entry.level >= Level::sm90 ? entry.blocks : 1},
+                 probe);
     return true;
   }
   throw std::runtime_error("no probe is called " + std::string(name));

@@ -65,6 +65,14 @@ TQ_PTX void pin(T (&values)[N]) {
   for (int i = 0; i < N; ++i) pin(values[i]);
 }
 
+// Tells the compiler that what these held is no longer needed.
+TQ_PTX void forget(float& value) { asm volatile("" : "=f"(value)::"memory"); }
+template <class T, int N>
+TQ_PTX void forget(T (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) forget(values[i]);
+}
+
 TQ_PTX void fence_wgmma() { TQ_HOPPER("wgmma.fence.sync.aligned;" :: : "memory"); }
 TQ_PTX void commit_wgmma() { TQ_HOPPER("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 
@@ -99,18 +107,25 @@ TQ_PTX void wait_for_wgmma() {
 #define TQ_FRAGMENT "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
 // clang-format on
 
-// Of rows of 128 bytes in a swizzled tile (see swizzled_offset), with 1024 bytes from eight rows to
-// the next. `first` is where the operand would begin without the swizzle. No operand here is wider
-// than a row, so the leading offset is never used.
-TQ_PTX uint64_t descriptor(const void* first, int leading_offset = 16) {
+// Where an operand would begin, in a swizzled tile (see swizzled_offset), without the swizzle.
+// The offset is a constant, and so costs the descriptor one addition.
+struct Operand {
+  const void* tile;
+  int offset = 0;
+};
+
+// Of rows of 128 bytes, with 1024 bytes from eight rows to the next. No operand here is wider than
+// a row, so the leading offset is never used.
+TQ_PTX uint64_t descriptor(const Operand& operand, int leading_offset = 16) {
   constexpr uint64_t kSwizzleAndStride = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
-  return kSwizzleAndStride | (leading_offset / 16 << 16 | (shared_address(first) & 0x3ffff) / 16);
+  const uint32_t tile = leading_offset / 16 << 16 | (shared_address(operand.tile) & 0x3ffff) / 16;
+  return kSwizzleAndStride | (tile + operand.offset / 16);
 }
 
 // Starts d += a b in each of four warps, with mma's fragments and one b for all. b is 16 values of
 // each of 8 * Tiles rows. `a` and `d` must be left alone until wait_for_wgmma.
 template <DType T, int Tiles>
-TQ_PTX void wgmma(float (&d)[Tiles][4], const uint32_t (&a)[4], const void* b) {
+TQ_PTX void wgmma(float (&d)[Tiles][4], const uint32_t (&a)[4], Operand b) {
   static_assert(Tiles % 4 == 0 && Tiles <= 20);
   TQ_WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, 0", TQ_FRAGMENT, "l"(descriptor(b)));
   TQ_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", TQ_FRAGMENT, "l"(descriptor(b)));
@@ -121,7 +136,7 @@ TQ_PTX void wgmma(float (&d)[Tiles][4], const uint32_t (&a)[4], const void* b) {
 
 // The same, where b is 16 whole rows, which are added up: d gets their 64 columns.
 template <DType T, int Tiles = 8>
-TQ_PTX void wgmma_transposed(float (&d)[Tiles][4], const uint32_t (&a)[4], const void* b) {
+TQ_PTX void wgmma_transposed(float (&d)[Tiles][4], const uint32_t (&a)[4], Operand b) {
   static_assert(Tiles == 8);
   TQ_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", TQ_FRAGMENT, "l"(descriptor(b, 1024)));
 }
@@ -129,7 +144,7 @@ TQ_PTX void wgmma_transposed(float (&d)[Tiles][4], const uint32_t (&a)[4], const
 // As wgmma, where `a` is 16 values of each of 64 rows of a tile, 16 rows for each warp. Unless it
 // `Adds`, what d held is dropped.
 template <DType T, bool Adds, int Tiles>
-TQ_PTX void wgmma_shared(float (&d)[Tiles][4], const void* a, const void* b) {
+TQ_PTX void wgmma_shared(float (&d)[Tiles][4], Operand a, Operand b) {
   static_assert(Tiles == 10 || Tiles == 16);
   TQ_WGMMA(80, "%40, %41, %42, 1, 1, 0, 0", "l"(descriptor(a)), "l"(descriptor(b)), "n"(+Adds));
   TQ_WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(descriptor(a)), "l"(descriptor(b)), "n"(+Adds));

@@ -7,9 +7,11 @@ import torch
 
 import torchqkern as tq
 from torchqkern._backends import cuda
-from torchqkern._formats import GGML, KV, lookup, random_canonical
+from torchqkern._formats import GGML, KV, KV_DTYPES, lookup, random_canonical
 from torchqkern._weights.tensor import from_canonical
 from torchqkern.cli import _check
+
+KV_NAMES = {dtype: name for name, dtype in KV_DTYPES.items()}
 
 
 def randn(device, dtype, *shape):
@@ -31,7 +33,9 @@ def weights(hooks, device, halves, format):
     torch.nn.functional.embedding(torch.tensor([rows - 1, 0], device=device), weight)
     for dtype in [*halves, torch.float32]:
         weight.dequantize(dtype)
-        tq.linear(randn(device, dtype, 9, columns), weight)
+        for tokens in (1, 3, 9):
+            y = tq.linear(x := randn(device, dtype, tokens, columns).requires_grad_(), weight)
+        torch.autograd.grad(y.sum(), x)
     for plan in hooks.plans(0, format, rows, columns, 1)[1]:
         if plan.splits in (1, 3):
             dtype = halves[plan.splits // 2 % len(halves)]
@@ -57,7 +61,8 @@ def attention(hooks, device, halves):
     formats, dtypes = cycle(KV), cycle(halves)
     for plan in hooks.attention_plans()[1]:
         for splits in (1, 3):
-            dim, dtype, pair = plan.dim - 32, next(dtypes), (next(formats), next(formats))
+            dim, pair = plan.dim - 32, (next(formats), next(formats))
+            dtype = torch.float32 if plan.engine == "tf32" else next(dtypes)
             cache = tq.KVCache(
                 1, 2, dim, *pair, rotate=not set(pair) <= {"f32", "f16", "bf16"}, device=device
             )
@@ -81,6 +86,20 @@ def attention(hooks, device, halves):
         pool.attend([0, 1], randn(device, dtype, 41, 4, 64), [40, 1])
 
 
+def long_attention(device, halves):
+    """Round the rings of the kernels for many rows, one token and gradients, with hidden NaNs."""
+    for dim, dtype in zip((64, 128, 256), cycle(halves), strict=False):
+        query = randn(device, dtype, 1, 2, 35, dim).requires_grad_()
+        key, value = (randn(device, dtype, 1, 1, 270, dim).requires_grad_() for _ in range(2))
+        mask = torch.arange(270, device=device)[None] != 3
+        value.detach()[:, :, 3] = torch.nan
+        tq.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True).sum().backward()
+        for format in ("q8_0", "q4_0", KV_NAMES[dtype]):
+            cache = tq.KVCache(1, 1, dim, format, format, device=device)
+            cache.append(key.detach(), key.detach())
+            cache.attend(query.detach()[:, :, :1])
+
+
 def layer(device):
     for name, check, formats in _check._checks(torch.device(device)):
         if name in ("decode", "rope_write", *_check.layer.CHECKS):
@@ -96,6 +115,7 @@ def run(hooks, device, formats):
         weights(hooks, device, halves, format)
     experts(device, halves)
     attention(hooks, device, halves)
+    long_attention(device, halves)
     layer(device)
 
 

@@ -65,19 +65,22 @@ def test_ggml_tilings_of_the_card(emulator, card):
 @pytest.mark.parametrize("format", ["f16", "q8_0"])
 def test_attention_takes_tensor_cores_and_splits_only_to_decode(emulator, card, dim, format):
     emulator.use(card)
-    for queries, keys in [(1, 300), (40, 40)]:
+    for queries, keys in [(1, 300), (3, 300), (40, 40)]:
         case = Attention(
             emulator, queries, keys, dim, torch.float16, (format, format), heads=(2, 1)
         )
         assert case.is_right(case.run())
         plan, _ = emulator.attention_plans()
-        assert (plan.engine, plan.dim) == ("mma", dim)
-        assert (plan.rows == 16) == (plan.splits > 1) == (queries == 1)
+        lacks_room = dim * (2 if format == "f16" else 1) >= {"RTX4090": 256, "A100": 512}.get(card, 999)
+        engine = "decode" if queries == 1 and not lacks_room else "mma"
+        is_hoppers = (card, format, queries) == ("H100", "f16", 40)
+        assert (plan.engine, plan.dim) == ("wgmma" if is_hoppers else engine, dim)
+        assert (plan.rows <= 16) == (plan.splits > 1) == (queries < 40)
 
 
 @pytest.mark.parametrize(
     ("dtype", "dim", "engine"),
-    [(torch.float16, 128, "mma"), (torch.bfloat16, 64, "fma"), (torch.float16, 576, "fma")],
+    [(torch.float16, 128, "mma"), (torch.bfloat16, 64, "fma"), (torch.float32, 576, "fma")],
 )
 def test_attention_on_turing(emulator, dtype, dim, engine):
     emulator.use("T4")

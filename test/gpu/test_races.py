@@ -10,9 +10,9 @@ from itertools import product
 import pytest
 import sanitizer_workload
 import torch
-from attentions import Attention, Decoding, tilings
-from matmuls import Experts, Matmul, one_per_engine
-from redirect import Redirect
+from attentions import Attention, Decoding, Gradients, tilings
+from fused_op_support import FusedLinear
+from matmuls import Experts, Matmul, is_within, one_per_engine
 from simt.emulator import emulated
 from support import assert_same
 from test_layer_ops import route_arguments
@@ -42,6 +42,19 @@ class Hadamard:
         return torch.allclose(y, reference.hadamard(self.x, 512), atol=1e-5)
 
 
+class Fused(FusedLinear):
+    def __init__(self, gpu, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.gpu = gpu
+
+    def run(self, plan):
+        with self.gpu.running():
+            return super().run()
+
+    def is_right(self, y):
+        return is_within(y, self.expected(), 1e-3)
+
+
 class Route:
     def __init__(self, gpu):
         self.gpu, self.arguments = gpu, route_arguments(torch.float32, 2, 1024, 11, 11)
@@ -57,7 +70,9 @@ class Route:
 def kernels(emulator, card):
     """(case, plan) for each kernel of the card that has a barrier, and each way through it."""
     emulator.use(card)
-    yield Matmul(emulator, FORMAT, 8, 32, 512, torch.float32), None
+    yield Fused(emulator, "q4_k", (32,), 1024, 1, torch.float16, norm=True), None
+    yield Fused(emulator, FORMAT, (16,), 256 * 29, 8, torch.float16), None  # in two panels
+    yield Experts(emulator, "q4_0", tokens=1, experts=4, rows=16, columns=32), None
     for splits in (1, 2):
         for plan in one_per_engine(emulator, FORMAT, splits):
             yield Matmul(emulator, FORMAT, plan.tokens, plan.rows, 3072, torch.float16), plan
@@ -68,7 +83,17 @@ def kernels(emulator, card):
     yield Hadamard(emulator), None
     yield Route(emulator), None
     yield Decoding(emulator, [260], 256, torch.float32, rotation=256, capacity=260), None
-    yield Attention(emulator, 8, 70, 32, torch.float32), None
+    yield Attention(emulator, 8, 70, 32, torch.float32), tilings(emulator, 576, "fma")[0]
+    yield Decoding(emulator, [260], 64, torch.float16, capacity=260), None
+    case = Gradients(emulator, 70, 140, 32, torch.float16, heads=(2, 1))
+    case.hide_and_poison(torch.arange(140) % 50 > 45)
+    yield case, None
+    for is_poisoned in [False, True] * (card == "H100"):
+        formats = "f32" if is_poisoned else "f16", "f16"  # the first is expanded
+        case = Attention(emulator, 128, 520, 32, torch.float16, formats, heads=(1, 1))
+        if is_poisoned:
+            case.hide_and_poison(torch.arange(520) % 50 > 45)
+        yield case, tilings(emulator, 64, "wgmma")[0]
     for formats in product(["f16", "q8_0"], repeat=2):
         # The last keys are hidden, and are NaN.
         case = Attention(emulator, 8, 200, 64, torch.float16, formats, heads=(2, 1))
@@ -124,6 +149,6 @@ def test_removing_a_barrier_or_wait_fails(emulator, reached, site):
 
 def test_the_sanitizer_workload_passes_every_barrier(emulator):
     emulator.use("H100")
-    with Redirect(emulator.op):
+    with emulator.running():
         sanitizer_workload.run(emulator, "cpu", [FORMAT])
     assert set(emulator.sites()) == set(SITES)

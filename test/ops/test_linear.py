@@ -24,6 +24,7 @@ from support import (
 
 import torchqkern as tq
 from torchqkern import reference
+from torchqkern._backends import cuda
 from torchqkern._backends.samples import sample_canonical
 from torchqkern._formats import lookup
 
@@ -39,7 +40,11 @@ def assert_multiplies(weight, values, leading, dtype, activations):
     x = x.to(dtype)
     y = tq.linear(x, weight, bias, activations=activations)
     assert y.dtype == dtype
-    assert_near(y, x.double() @ values.T + bias, "float" if is_exact else activations)
+    expected = x.double() @ values.T + bias
+    if is_exact and dtype == torch.float32 and cuda.runs(x):  # which rounds weights to FP16 too
+        assert_near(y, expected, "int8", slack=0.1)
+    else:
+        assert_near(y, expected, "float" if is_exact else activations)
 
 
 @every_format

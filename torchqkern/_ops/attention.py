@@ -35,22 +35,26 @@ def check_operands(
 
 
 class _Attention(torch.autograd.Function):
-    """Keeps only its inputs; the backward pass recomputes."""
+    """Keeps its inputs, and for CUDA's backward kernel copies of its results, which may change."""
 
     TENSORS = 0, 1, 2, 5, 6, 11  # query, key, value, mask, sinks and logit_offsets
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(*(args[i] for i in _Attention.TENSORS))
-        ctx.options = (*args[3:5], *args[7:11])
         with _AutoDispatchBelowAutograd():
-            return ops.attention.default(*args)
+            results = ops.attention.default(*args)
+        fuses = attention_backward.may_fuse(args[0], args[3:5], args[5], args[11])
+        copies = [result.clone() for result in results if fuses]
+        ctx.save_for_backward(*(args[i] for i in _Attention.TENSORS), *copies)
+        ctx.options = (*args[3:5], *args[7:11])
+        return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad
         wanted = [needed[i] for i in _Attention.TENSORS]
-        found = iter(ops._attention_backward(*grads, *ctx.saved_tensors, *ctx.options, wanted))
+        saved = ctx.saved_tensors
+        found = iter(ops._attention_backward(*grads, *saved[:6], *ctx.options, wanted, *saved[6:]))
         return tuple(next(found) if is_needed else None for is_needed in needed)
 
 

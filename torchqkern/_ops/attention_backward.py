@@ -1,8 +1,9 @@
 """The backward pass of attention, in memory that is linear in the lengths.
 
-It takes a few KV heads and a few queries at a time, and computes their softmax again over all the
-keys that they can see. The forward pass's logsumexp would not do: on a row masked with a dtype's
-minimum, rounding takes the log of the key count out of it.
+CUDA has a kernel for the usual calls in 16 bits. Otherwise it takes a few KV heads and a few queries
+at a time, and computes their softmax again over all the keys that they can see. The forward pass's
+logsumexp would not do there: on a row masked with a dtype's minimum, rounding takes the log of the
+key count out of it.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.library import register_fake
 
+from torchqkern._backends import cuda
+from torchqkern._formats import KV_DTYPES
 from torchqkern._ops.library import LIBRARY, ops
 from torchqkern.reference.attention import (
     first_position,
@@ -30,14 +33,31 @@ _FEWEST_QUERIES = 16  # fewer would spend their time adding to the gradients of 
 LIBRARY.define(
     "_attention_backward(Tensor grad, Tensor grad_logsumexp, Tensor query, Tensor key, "
     "Tensor value, Tensor? mask, Tensor? sinks, Tensor? logit_offsets, str key_format, "
-    "str value_format, float scale, float softcap, str causal, int window, bool[] wanted) "
-    "-> Tensor[]"
+    "str value_format, float scale, float softcap, str causal, int window, bool[] wanted, "
+    "Tensor? output=None, Tensor? logsumexp=None) -> Tensor[]"
 )
+# CUDA's own, which only that one calls; see csrc/cuda/torch/attention_ops.cpp.
+LIBRARY.define(
+    "_fused_attention_backward(Tensor grad, Tensor grad_logsumexp, Tensor output, "
+    "Tensor logsumexp, Tensor query, Tensor key, Tensor value, Tensor? mask, str format, "
+    "float scale, float softcap, str causal, int window, bool with_keys) -> Tensor[]"
+)
+
+
+def may_fuse(query: Tensor, formats: Sequence[str], mask: Tensor | None, offsets: Any) -> bool:
+    """Whether the backward pass should be given the forward one's results."""
+    return (
+        cuda.runs(query)
+        and query.dtype != torch.float32
+        and all(KV_DTYPES.get(format) == query.dtype for format in formats)
+        and (mask is None or mask.dtype == torch.bool)
+        and offsets is None
+    )
 
 
 @register_fake("torchqkern::_attention_backward", lib=LIBRARY)
 def _fake(grad: Tensor, grad_logsumexp: Tensor, *rest: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x, wanted in zip(rest[:6], rest[-1], strict=True) if wanted]
+    return [x.new_empty(x.shape) for x, wanted in zip(rest[:6], rest[12], strict=True) if wanted]
 
 
 def _part(mask: Tensor, *index: slice) -> Tensor:
@@ -61,7 +81,7 @@ def _spans(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def _backward(
+def _in_tiles(
     grad: Tensor,
     grad_logsumexp: Tensor,
     query: Tensor,
@@ -140,9 +160,24 @@ def _backward(
     return [total.to(x.dtype) for total, x in pairs if total is not None and x is not None]
 
 
-def _without_autocast(*args: Any) -> list[Tensor]:
-    with torch.autocast(args[0].device.type, enabled=False):
-        return _backward(*args)
+def _fused(arguments: Sequence[Any], output: Tensor, logsumexp: Tensor) -> list[Tensor]:
+    """Empty if no kernel fits the heads or the card."""
+    grad, grad_logsumexp, query, key, value, mask, sinks, _, format, _, *options, wanted = arguments
+    operands = grad, grad_logsumexp, output, logsumexp, query, key, value, mask, format
+    if not (results := ops._fused_attention_backward(*operands, *options, wanted[1] or wanted[2])):
+        return []
+    deltas, *found = results
+    found = [x for x, is_wanted in zip(found, wanted, strict=False) if is_wanted]
+    if wanted[4]:
+        shares = (sinks.float()[:, None] - logsumexp).exp().masked_fill_(logsumexp.isneginf(), 0)
+        found.append((shares * deltas).sum((0, 2)).neg_().to(sinks.dtype))
+    return found
 
 
-LIBRARY.impl("_attention_backward", _without_autocast, "CompositeExplicitAutograd")
+def _backward(*arguments: Any) -> list[Tensor]:
+    arguments, results = arguments[:15], [x for x in arguments[15:] if x is not None]
+    with torch.autocast(arguments[0].device.type, enabled=False):
+        return (results and _fused(arguments, *results)) or _in_tiles(*arguments)
+
+
+LIBRARY.impl("_attention_backward", _backward, "CompositeExplicitAutograd")

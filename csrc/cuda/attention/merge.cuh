@@ -15,8 +15,7 @@ struct Partial {
   Softmax softmax;
   float4 sum = {};
 
-  __device__ static Partial load(const Arguments& a, int64_t row, int slot, int column) {
-    const float* at = a.partial(row, slot);
+  __device__ static Partial load(const float* at, int column) {
     const float2 head = *reinterpret_cast<const float2*>(at);
     return {{head.x, head.y}, *reinterpret_cast<const float4*>(at + 4 + column)};
   }
@@ -56,7 +55,7 @@ __device__ inline Partial merged(const Arguments& a, int64_t row, int first, int
     Partial batch[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      batch[i] = Partial::load(a, row, first + min(done + i, count - 1), column);
+      batch[i] = Partial::load(a.partial(row, first + min(done + i, count - 1)), column);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (done + i < count) all.absorb(batch[i]);

@@ -1,4 +1,4 @@
-// Flash attention on the tensor cores, for prefill and for decoding, over any KV formats.
+// Flash attention on mma.sync, for any number of queries of any type, over any KV formats.
 //
 // Keys and values take turns: one is copied while the other is multiplied. If they are staged, the
 // stage is free once it is decoded, so the copy of the next step's has the whole step to arrive.
@@ -45,33 +45,51 @@ __device__ inline void wait_for_tile(const TilePlace& other) {
   }
 }
 
+// The weights as the second product takes them.
+template <DType T, Tiling Shape>
+struct Narrowed {
+  using Warp = WarpAttention<T, Shape>;
+  std::conditional_t<T == DType::f32, typename Warp::Logits, typename Warp::Weights> at;
+
+  __device__ static Narrowed of(const typename Warp::Logits& weights) {
+    Narrowed result;
+    if constexpr (T == DType::f32) {
+#pragma unroll
+      for (int i = 0; i < Shape.warp_keys / 2; ++i)
+        result.at[0][i / 4][i % 4] = weights[0][i / 4][i % 4];
+    } else {
+      narrow<T>(result.at, weights);
+    }
+    return result;
+  }
+};
+
 template <DType T, int Index>
 __global__ void __launch_bounds__(kTilings[Index].threads(),
                                   kTilings[Index].resident_at(ptx::level()))
     attention_kernel(const __grid_constant__ Arguments a) {
   constexpr Tiling Shape = kTilings[Index];
-  if (T == DType::bf16 && ptx::level() < Level::sm80) return;
+  if (T != DType::f16 && ptx::level() < Level::sm80) return;
+  constexpr int kRowBytes = Shape.row_bytes();
   using Warp = WarpAttention<T, Shape>;
   follow_earlier_kernels();
   const Work work(a, Shape.rows(), Shape.keys());
   if (work.rows <= 0) return;
   const TilePlace &key = a.layout.key, &value = a.layout.value;
-  Row* rows = shared_at<Row>(a.layout.rows);
+  const Row* rows = shared_at<Row>(a.layout.rows);
 
   Warp warp;
   StepTables<T, Shape> step{a, 0};
   if (work.first_key < work.end_key) {
-    start_copying_queries<Shape>(a, work);
-    if (const int row = threadIdx.x; row < Shape.rows()) {
-      rows[row] = work.seen_by(a, row);
-      if (a.logit_offsets) shared_at<float>(a.layout.offsets)[row] = work.logit_offset(a, row);
-    }
+    start_copying_queries<T, Shape, Shape.threads()>(
+        a, work, [](int row, int byte) { return shared_at(row * kRowBytes + byte); });
+    note_rows<Shape>(a, work);
     step.fill(work, work.first_key);
     ptx::sync_block();
     step.keys().start_copies(work.end_key - work.first_key);
     if (value.is_staged()) step.values().start_copies(work.end_key - work.first_key);
   }
-  if constexpr (merges_itself(Index)) Merger(a, work).prepare();
+  if constexpr (Shape.merges_itself()) Merger(a, work).prepare();
   for (int first = work.first_key; first < work.end_key; first += Shape.keys(), step.parity ^= 1) {
     const int left = work.end_key - first, later = left - Shape.keys();
     wait_for_tile(value);
@@ -83,17 +101,20 @@ __global__ void __launch_bounds__(kTilings[Index].threads(),
     if (key.is_staged() || a.mask.data) ptx::sync_block();
     if (key.is_staged()) step.next().keys().start_copies(later);
 
-    typename Warp::Weights weights;
     typename Warp::Logits logits = {};
     const bool is_edge =
         first < rows[Shape.rows() - 1].first_key || first + Shape.keys() > rows[0].end_key;
-    Warp::multiply_keys(logits, shared_at(key.tile));
+    multiply_rows<T, kRowBytes>(logits, shared_at(Warp::first_row() * kRowBytes),
+                                shared_at(key.tile + Warp::first_key() * kRowBytes));
     if (T == DType::f16 && key.is_staged()) Warp::expose_overflow(logits);
     if (a.logit_offsets) Warp::add_offsets(logits, a);
     Warp::scale_and_cap(logits, a);
     if (a.mask.data) Warp::add_mask(logits, a, work);
     if (is_edge) Warp::hide_by_position(logits, a, first);
-    warp.weigh(logits, weights);
+    typename Warp::Factors factors;
+    warp.weigh(logits, factors);
+    warp.rescale(factors);
+    auto weights = Narrowed<T, Shape>::of(logits);
 
     wait_for_tile(key);
     ptx::sync_block();  // the values are here, and the keys are no longer read
@@ -106,17 +127,19 @@ __global__ void __launch_bounds__(kTilings[Index].threads(),
     if (is_edge || a.mask.data) {
       scrub_values<T, Shape>(shared_at(value.tile), step.spoiled());
       ptx::sync_block();
-      Warp::spoil(weights, step.spoiled());
+      Warp::spoil(weights.at, step.spoiled());
     }
-    warp.add_values(weights, shared_at(value.tile));
+    add_weighted_rows<T, kRowBytes>(warp.sums, weights.at,
+                                    shared_at(value.tile + Warp::first_key() * kRowBytes +
+                                              Warp::first_column() * sizeof(Element<T>)));
   }
   warp.write(a, work);
-  if constexpr (merges_itself(Index)) Merger(a, work).merge();
+  if constexpr (Shape.merges_itself()) Merger(a, work).merge();
 }
 
 template <DType T>
-void launch_attention(const Queue& queue, const Grid& grid, const Arguments& a, int tiling) {
-  with_index<kTilingCount>(tiling, [&](auto index) {
+void launch_mma_attention(const Queue& queue, const Grid& grid, const Arguments& a, int tiling) {
+  with_tiling<T == DType::f32 ? Engine::tf32 : Engine::mma>(tiling, [&](auto index) {
     launch<attention_kernel<T, decltype(index)::value>>(queue, grid, a);
   });
 }

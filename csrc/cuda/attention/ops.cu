@@ -1,6 +1,6 @@
-// Launches attention and, after a kernel for many rows, merges what the splits of the keys leave.
+// Launches attention. A kernel for many rows may have an expansion of the cache before it, and
+// after it a merge of what the splits of the keys leave.
 #include <bit>
-#include <cfloat>
 
 #include "cuda/attention/kernels.cuh"
 #include "cuda/attention/merge.cuh"
@@ -24,7 +24,7 @@ __global__ void merge_kernel(const __grid_constant__ Merging m) {
   Partial all;
 #pragma unroll 4
   for (int split = first; exists && split < a.splits; split += m.lanes)
-    all.absorb(Partial::load(a, row, split, column));
+    all.absorb(Partial::load(a.partial(row, split), column));
   for (int bit = 1; bit < m.lanes; bit *= 2) {
     const auto theirs = [&](auto value) { return Exchange::shuffled(value, bit); };
     all.absorb({{theirs(all.softmax.maximum), theirs(all.softmax.total)}, theirs(all.sum)});
@@ -47,6 +47,46 @@ void merge_and_rotate(const Queue& queue, const Arguments& a) {
   hadamard(queue, rows, a.output_rotation, a.output);
 }
 
+template <DType T>
+void launch_halves(const Queue& queue, const Grid& grid, const Arguments& a, int tiling) {
+  const Engine engine = kTilings[tiling].engine;
+  (engine == Engine::wgmma    ? launch_wgmma_attention<T>
+   : engine == Engine::decode ? launch_decode_attention<T>
+                              : launch_mma_attention<T>)(queue, grid, a, tiling);
+}
+
+void launch_kernel(const Queue& queue, const Arguments& a, int tiling) {
+  const Grid grid{.blocks = int64_t{a.row_blocks} * a.kv_heads * a.splits,
+                  .threads = kTilings[tiling].threads(),
+                  .shared_bytes = a.layout.bytes,
+                  .starts_early = true};
+  if (tiling == kFmaTiling) return launch_fma_attention(queue, grid, a);
+  if (a.dtype == DType::f32) return launch_mma_attention<DType::f32>(queue, grid, a, tiling);
+  if (a.dtype == DType::f16) return launch_halves<DType::f16>(queue, grid, a, tiling);
+  launch_halves<DType::bf16>(queue, grid, a, tiling);
+}
+
+// A few KV heads at a time, through the same memory. `a` is of the expanded problem.
+void launch_in_pieces(const Queue& queue, Scratch& scratch, Problem p, const Expansion& expansion,
+                      Arguments a, int tiling) {
+  const auto room = [&](const Cache& c) {
+    return scratch.take<uint8_t>(p.sequences * c.page_stride);
+  };
+  if (expansion.keys) a.key.data = room(a.key);
+  if (expansion.values) a.value.data = room(a.value);
+  for (const int all = p.kv_heads; a.first_kv_head < all; a.first_kv_head += a.kv_heads) {
+    p.kv_heads = a.kv_heads = std::min(expansion.heads, all - a.first_kv_head);
+    const auto provide = [&](bool is_expanded, Cache& stored, Cache& read) {
+      if (is_expanded) expand(queue, p, stored, read);
+      if (!is_expanded) read = stored;
+      stored.data += p.kv_heads * stored.head_stride;
+    };
+    provide(expansion.keys, p.key, a.key);
+    provide(expansion.values, p.value, a.value);
+    launch_kernel(queue, a, tiling);
+  }
+}
+
 }  // namespace
 
 void attend(const Queue& queue, Scratch& scratch, const Problem& p) {
@@ -55,35 +95,16 @@ void attend(const Queue& queue, Scratch& scratch, const Problem& p) {
   if (!is_possible(queue.device, p, plan.tiling) || plan.splits < 1 || plan.splits > kMaxSplits) {
     throw std::runtime_error("the forced plan does not fit this device and problem");
   }
-  const bool is_fp32 = plan.tiling == kFp32Tiling;
-  const int64_t blocks = row_blocks(p, is_fp32 ? kFp32Rows : kTilings[plan.tiling].rows());
-  Arguments a{p,
-              RowFormat::of(p.key.format, p.key.dim),
-              RowFormat::of(p.value.format, p.value.dim),
-              layout_of(p, plan.tiling),
-              p.softcap != 0
-                  ? float(std::clamp<double>(double{p.scale} / p.softcap, -FLT_MAX, FLT_MAX))
-                  : p.scale,
-              p.group(),
-              int(blocks),
-              plan.splits,
-              merges_itself(plan.tiling)};
+  const Tiling& tiling = kTilings[plan.tiling];
+  const Expansion expansion = expansion_for(p, tiling);
+  Arguments a = Arguments::of(expanded(p, expansion), tiling, plan.splits);
   if (a.splits > 1 || a.rotates_itself())
     a.partials = scratch.take<float>(p.output_rows() * a.partial_slots() * a.partial_stride());
   if (a.splits > 1 && a.merges_itself)
-    a.arrivals = Arrivals(scratch, blocks * p.kv_heads * (a.split_groups() + 1));
+    a.arrivals = Arrivals(scratch, int64_t{a.row_blocks} * p.kv_heads * (a.split_groups() + 1));
 
-  const Grid grid{.blocks = blocks * p.kv_heads * plan.splits,
-                  .threads = is_fp32 ? kFp32Threads : kTilings[plan.tiling].threads(),
-                  .shared_bytes = a.layout.bytes,
-                  .starts_early = true};
-  if (is_fp32) {
-    launch_fp32_attention(queue, grid, a);
-  } else if (p.dtype == DType::f16) {
-    launch_attention<DType::f16>(queue, grid, a, plan.tiling);
-  } else {
-    launch_attention<DType::bf16>(queue, grid, a, plan.tiling);
-  }
+  if (expansion.heads) launch_in_pieces(queue, scratch, p, expansion, a, plan.tiling);
+  if (!expansion.heads) launch_kernel(queue, a, plan.tiling);
   if (!a.merges_itself) merge_and_rotate(queue, a);
 }
 

@@ -38,7 +38,8 @@ struct Mask {
 
 // An entry that is out of range is an assertion, if a query would need it.
 struct Paging {
-  Indices table, query_starts, key_lengths;  // absent for a dense call
+  // Absent for a dense call. With no table, each sequence has one page, as in a dense call.
+  Indices table, query_starts, key_lengths;
   int page_size;
   int64_t pages;
 };
@@ -62,6 +63,7 @@ struct Problem {
   float* logsumexp;            // likewise
   const float* logit_offsets;  // likewise, or null; added to the products of queries and keys
   int output_rotation;         // the size of the Hadamard blocks; 1 for none
+  int64_t scratch_budget;
 
   constexpr bool is_paged() const { return bool(paging.query_starts); }
   constexpr int group() const { return query_heads / kv_heads; }
@@ -72,6 +74,19 @@ struct Problem {
 
 // It may have up to 2^30 output rows.
 void attend(const Queue& queue, Scratch& scratch, const Problem& problem);
+
+// All are contiguous, and shaped as what they belong to.
+struct Gradients {
+  const void* of_output;
+  const float* of_logsumexp;
+  void *query, *key, *value;  // results; the last two are both null if unwanted
+  float* deltas;              // also a result: of each row, output . of_output - of_logsumexp
+};
+
+// For a dense problem of one 16-bit type with a boolean mask or none, whose output and logsumexp
+// are those that `attend` gave.
+bool has_backward(const Device& device, const Problem& problem);
+void attend_backward(const Queue& queue, const Problem& problem, const Gradients& gradients);
 
 inline constexpr int kMaxAxes = 6;
 

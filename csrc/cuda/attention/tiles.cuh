@@ -1,9 +1,10 @@
-// Brings tiles of queries, keys and values into shared memory, as 16-bit numbers of type T.
+// Brings tiles of queries, keys and values into shared memory, as numbers of type T.
 // Whatever lies past a row's end or the last key is zero.
 #pragma once
 
 #include "cuda/attention/decode.cuh"
 #include "cuda/attention/work.cuh"
+#include "cuda/chunks.cuh"
 
 namespace tq::cuda::attention {
 
@@ -14,28 +15,38 @@ __device__ T* shared_at(int offset) {
 
 inline constexpr int kRowThreads = 8;  // that copy one row: 128 bytes at a time
 
-template <Tiling Shape>
-__device__ void start_copying_queries(const Arguments& a, const Work& work) {
+// By the block's first `Threads`. target(row, byte) is where a chunk goes.
+template <DType T, Tiling Shape, int Threads, class Target>
+__device__ void start_copying_queries(const Arguments& a, const Work& work, Target target) {
+  constexpr int kSize = sizeof(Element<T>);
+  const int bytes = kSize * a.key.dim;
 #pragma unroll 1
-  for (int row = threadIdx.x / kRowThreads; row < Shape.rows();
-       row += Shape.threads() / kRowThreads) {
+  for (int row = threadIdx.x / kRowThreads; row < Shape.rows(); row += Threads / kRowThreads) {
     const uint8_t* source = a.query + work.offset(a, a.query_strides, row);
-    uint8_t* target = shared_at(row * Shape.row_bytes());
-    if ((reinterpret_cast<uintptr_t>(source) | 2 * a.key.dim) % kChunkBytes == 0) {
+    if ((reinterpret_cast<uintptr_t>(source) | bytes) % kChunkBytes == 0) {
 #pragma unroll
-      for (int done = 0; done < 2 * Shape.dim; done += kRowThreads * kChunkBytes) {
+      for (int done = 0; done < Shape.dim_bytes(); done += kRowThreads * kChunkBytes) {
         const int byte = done + threadIdx.x % kRowThreads * kChunkBytes;
-        ptx::copy_async(target + byte, source + (byte < 2 * a.key.dim ? byte : 0),
-                        byte < 2 * a.key.dim);
+        ptx::copy_async(target(row, byte), source + (byte < bytes ? byte : 0), byte < bytes);
       }
     } else {
 #pragma unroll 1
-      for (int i = threadIdx.x % kRowThreads; i < Shape.dim; i += kRowThreads) {
-        reinterpret_cast<uint16_t*>(target)[i] =
-            i < a.key.dim ? reinterpret_cast<const uint16_t*>(source)[i] : 0;
+      for (int byte = threadIdx.x % kRowThreads * kSize; byte < Shape.dim_bytes();
+           byte += kRowThreads * kSize) {
+        uint8_t* chunk = target(row, byte - byte % kChunkBytes);
+        *reinterpret_cast<Element<T>*>(chunk + byte % kChunkBytes) =
+            byte < bytes ? *reinterpret_cast<const Element<T>*>(source + byte) : 0;
       }
     }
   }
+}
+
+template <Tiling Shape>
+__device__ void note_rows(const Arguments& a, const Work& work) {
+  const int row = threadIdx.x;
+  if (row >= Shape.rows()) return;
+  shared_at<Row>(a.layout.rows)[row] = work.seen_by(a, row);
+  if (a.logit_offsets) shared_at<float>(a.layout.offsets)[row] = work.logit_offset(a, row);
 }
 
 // Rows of blocks are aligned to two bytes at best, so these bytes keep their place within a chunk.
@@ -81,24 +92,22 @@ struct KvTile {
 
   // From the stage to the tile. Eight neighbouring threads take eight rows, and so all banks.
   __device__ void decode(int keys_left) const {
-    constexpr int kRuns = Shape.dim / kKvBlock, kKeysAtOnce = Shape.threads() / kRuns;
-    const int run = threadIdx.x / 8 % kRuns,
-              first = threadIdx.x / (8 * kRuns) * 8 + threadIdx.x % 8;
-    const uint8_t* staged =
-        shared_at(place.stage + first * place.stage_stride + run * format.run_bytes);
-    uint4* target = shared_at<uint4>(place.tile + first * Shape.row_bytes() + run * 2 * kKvBlock);
+    constexpr unsigned kRuns = Shape.dim / kKvBlock;
 #pragma unroll 1
-    for (int key = first; key < Shape.keys(); key += kKeysAtOnce) {
+    for (unsigned item = threadIdx.x; item < Shape.keys() * kRuns; item += Shape.threads()) {
+      const int run = item / 8 % kRuns, key = item / (8 * kRuns) * 8 + item % 8;
+      const int skipped =
+          reinterpret_cast<uintptr_t>(rows[place.is_one_span ? 0 : key]) % kChunkBytes;
       const uint8_t* source =
-          staged + reinterpret_cast<uintptr_t>(rows[place.is_one_span ? 0 : key]) % kChunkBytes;
+          shared_at(place.stage + key * place.stage_stride + skipped + run * format.run_bytes);
+      Element<T>* target =
+          shared_at<Element<T>>(place.tile + key * Shape.row_bytes()) + run * kKvBlock;
       const int left = key < keys_left ? format.dim - run * kKvBlock : 0;
       if (format.is_quantized && left > 0) {
         decode_block(source, target);
       } else {
         convert_floats(source, left, target);
       }
-      staged += kKeysAtOnce * place.stage_stride;
-      target += kKeysAtOnce * Shape.row_bytes() / kChunkBytes;
     }
   }
 
@@ -113,7 +122,7 @@ struct KvTile {
       const uint8_t* source = rows[key];
       const int bytes = source ? format.row_bytes : 0;
 #pragma unroll
-      for (int byte = 0; byte < 2 * Shape.dim; byte += kRowThreads * kChunkBytes) {
+      for (int byte = 0; byte < Shape.dim_bytes(); byte += kRowThreads * kChunkBytes) {
         ptx::copy_async(shared_at(place.tile + key * Shape.row_bytes() + byte + mine),
                         source + byte + mine, byte + mine < bytes);
       }
@@ -128,72 +137,65 @@ struct KvTile {
     }
   }
 
-  template <class Number>
-  __device__ static uint4 rounded(Number number) {
-    return {ptx::round_pair<T>(number(0), number(1)), ptx::round_pair<T>(number(2), number(3)),
-            ptx::round_pair<T>(number(4), number(5)), ptx::round_pair<T>(number(6), number(7))};
-  }
-
-  __device__ void decode_block(const uint8_t* source, uint4* target) const {
+  __device__ void decode_block(const uint8_t* source, Element<T>* target) const {
     const BlockCodes<Memory::shared> block(format, source);
-    if (format.has_offset) {
+    const auto store_all = [&](auto number) {
 #pragma unroll
-      for (int eight = 0; eight < 4; ++eight)
-        target[eight] =
-            rounded([&](int i) { return block.scaled(8 * eight + i) + block.offset(); });
-    } else {
+      for (int first = 0; first < kKvBlock; first += 8) {
+        Eight values;
 #pragma unroll
-      for (int eight = 0; eight < 4; ++eight)
-        target[eight] = rounded([&](int i) { return block.scaled(8 * eight + i); });
-    }
+        for (int i = 0; i < 8; ++i) values.at[i] = number(first + i);
+        store_eight<T>(target, first, values);
+      }
+    };
+    if (format.has_offset)
+      return store_all([&](int i) { return block.scaled(i) + block.offset(); });
+    store_all([&](int i) { return block.scaled(i); });
   }
 
-  __device__ void convert_floats(const uint8_t* source, int left, uint4* target) const {
-    constexpr DType kOther = T == DType::f16 ? DType::bf16 : DType::f16;
-    const bool is_aligned =
-        reinterpret_cast<uintptr_t>(source) % kChunkBytes == 0 && format.dtype != T;
+  __device__ void convert_floats(const uint8_t* source, int left, Element<T>* target) const {
+    const bool is_aligned = reinterpret_cast<uintptr_t>(source) % kChunkBytes == 0;
 #pragma unroll 1
-    for (int eight = 0; eight < 4; ++eight, left -= 8) {
-      if (left <= 0) {
-        target[eight] = {};
-      } else if (left < 8 || !is_aligned) {
-#pragma unroll 1
-        for (int i = 0; i < 8; ++i) {
-          reinterpret_cast<uint16_t*>(target + eight)[i] =
-              from_float<T>(i < left ? load_float(source, format.dtype, 8 * eight + i) : 0);
-        }
-      } else if (format.dtype == DType::f32) {
-        const float4 low = reinterpret_cast<const float4*>(source)[2 * eight],
-                     high = reinterpret_cast<const float4*>(source)[2 * eight + 1];
-        const float numbers[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-        target[eight] = rounded([&](int i) { return numbers[i]; });
+    for (int first = 0; first < kKvBlock; first += 8) {
+      if (first >= left) {
+        store_eight<T>(target, first, {});
+      } else if (first + 8 <= left && is_aligned) {
+        store_eight<T>(target, first, load_eight(source, format.dtype, first));
       } else {
-        const uint4 chunk = reinterpret_cast<const uint4*>(source)[eight];
-        const uint32_t pairs[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
-        target[eight] =
-            rounded([&](int i) { return to_float<kOther>(pairs[i / 2] >> i % 2 * 16); });
+#pragma unroll 1
+        for (int i = first; i < first + 8; ++i)
+          target[i] = from_float<T>(i < left ? load_float(source, format.dtype, i) : 0);
       }
     }
   }
 };
+
+template <DType T>
+__device__ bool is_finite(const uint4& chunk) {
+  constexpr uint32_t kCarries = T == DType::f32 ? 0x80000000 : 0x80008000;
+  constexpr uint32_t kExponents = T == DType::f32   ? 0x7f800000
+                                  : T == DType::f16 ? 0x7c007c00
+                                                    : 0x7f807f80;
+  const auto carries = [](uint32_t word) { return (word & kExponents) + (kCarries - kExponents); };
+  return !((carries(chunk.x) | carries(chunk.y) | carries(chunk.z) | carries(chunk.w)) & kCarries);
+}
+
+inline constexpr uint16_t kSpoiled = 0x7fff;  // NaN in both 16-bit types
 
 // A hidden value has a weight of zero, and an MMA would make NaN of that if the value is not
 // finite. So such values are zeroed and their keys marked, and a row that does weigh one is given
 // the NaN.
 template <DType T, Tiling Shape>
 __device__ void scrub_values(uint8_t* tile, uint16_t* spoiled) {
-  constexpr uint32_t kExponents = T == DType::f16 ? 0x7c007c00 : 0x7f807f80, kCarries = 0x80008000;
-  constexpr int kChunks = 2 * Shape.dim / kChunkBytes;
-  const auto carries = [](uint32_t pair) { return (pair & kExponents) + (kCarries - kExponents); };
+  constexpr int kChunks = Shape.dim_bytes() / kChunkBytes;
 #pragma unroll 2
   for (unsigned item = threadIdx.x; item < Shape.keys() * kChunks; item += Shape.threads()) {
     uint4& chunk = *reinterpret_cast<uint4*>(tile + item / kChunks * Shape.row_bytes() +
                                              item % kChunks * kChunkBytes);
-    const uint4 pairs = chunk;
-    if ((carries(pairs.x) | carries(pairs.y) | carries(pairs.z) | carries(pairs.w)) & kCarries) {
+    if (!is_finite<T>(chunk)) {
       chunk = {};
       atomicOr(reinterpret_cast<uint32_t*>(spoiled) + item / kChunks / 2,
-               0x7fffu << item / kChunks % 2 * 16);
+               uint32_t{kSpoiled} << item / kChunks % 2 * 16);
     }
   }
 }

@@ -1,9 +1,8 @@
-// One warp's part of flash attention on mma.sync: logits, their softmax, and the weighted values.
-//
-// In an MMA's result, lane 4g + t holds rows g and g + 8 at columns 2t and 2t + 1. That is also
-// how it takes its first operand, so weights go from one product to the next in registers.
+// One warp's part of flash attention between the two products: from logits to their weights, and
+// from the weighted sums to the output. Its registers are laid out as in products.cuh.
 #pragma once
 
+#include "cuda/attention/products.cuh"
 #include "cuda/attention/tiles.cuh"
 
 namespace tq::cuda::attention {
@@ -11,34 +10,19 @@ namespace tq::cuda::attention {
 template <DType T, Tiling Shape>
 class WarpAttention {
   static constexpr int kTiles = Shape.warp_tiles, kKeyTiles = Shape.warp_keys / 8;
-  static constexpr int kDimTiles = Shape.dim / 8, kRowBytes = Shape.row_bytes();
+  static constexpr int kDimTiles = Shape.dim / Shape.value_warps / 8;
 
  public:
   using Logits = float[kTiles][kKeyTiles][4];
   using Weights = uint32_t[kTiles][kKeyTiles / 2][4];
+  using Factors = float[2 * kTiles];
 
-  __device__ static void multiply_keys(Logits& logits, const uint8_t* tile) {
-    const uint8_t* queries =
-        shared_at((first_row() + lane() % 16) * kRowBytes + lane() / 16 * kChunkBytes);
-    const uint8_t* keys = tile + (first_key() + lane() / 16 * 8 + lane() % 8) * kRowBytes +
-                          lane() / 8 % 2 * kChunkBytes;
-#pragma unroll
-    for (int byte = 0; byte < 2 * Shape.dim; byte += 32) {
-      uint32_t q[kTiles][4];
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile)
-        ptx::load_matrices(q[tile], queries + 16 * tile * kRowBytes + byte);
-#pragma unroll
-      for (int column = 0; column < kKeyTiles; column += 2) {
-        uint32_t k[4];
-        ptx::load_matrices(k, keys + 8 * column * kRowBytes + byte);
-#pragma unroll
-        for (int tile = 0; tile < kTiles; ++tile) {
-          ptx::mma<T>(logits[tile][column], q[tile], k[0], k[1]);
-          ptx::mma<T>(logits[tile][column + 1], q[tile], k[2], k[3]);
-        }
-      }
-    }
+  float sums[kTiles][kDimTiles][4] = {};
+
+  __device__ static int first_row() { return warp() % Shape.row_warps * 16 * kTiles; }
+  __device__ static int first_key() { return warp() % Shape.key_warps * Shape.warp_keys; }
+  __device__ static int first_column() {
+    return warp() / Shape.row_warps % Shape.value_warps * 8 * kDimTiles;
   }
 
   // A decoded key beyond FP16's range is infinite, and only that makes such a product infinite. It
@@ -54,8 +38,10 @@ class WarpAttention {
 
   __device__ static void scale_and_cap(Logits& logits, const Arguments& a) {
     for_each(logits, [&](float& logit, int, int) { logit *= a.logit_scale; });
-    if (a.softcap != 0)
-      for_each(logits, [&](float& logit, int, int) { logit = a.softcap * ptx::fast_tanh(logit); });
+    if (a.softcap == 0) return;
+    for_each(logits, [&](float& logit, int, int) {
+      logit = a.softcap * (T == DType::f32 ? tanhf(logit) : ptx::fast_tanh(logit));
+    });
   }
 
   // A hidden logit is replaced, not added to, since it may be NaN.
@@ -68,6 +54,50 @@ class WarpAttention {
     });
   }
 
+  // The same for a mask of floats, straight from global memory.
+  __device__ static void read_biases(Logits& logits, const Arguments& a, const Work& work,
+                                     int step_key) {
+    const int first = step_key + lane_key();
+    const bool is_wide = a.mask.dtype == DType::f32;
+    const uint8_t* entry;
+    for_each(logits, [&](float& logit, int row, int key) {
+      if (key == 0) entry = mask_entry(a, row, first);
+      if (key % 32 == 0) ptx::sync_warp();  // or ptxas would start all loads, and spill
+      uint32_t bits = 0;
+      if (key < work.keys - first && is_wide) bits = *reinterpret_cast<const uint32_t*>(entry);
+      if (key < work.keys - first && !is_wide) bits = *reinterpret_cast<const uint16_t*>(entry);
+      const float bias = a.mask.dtype == DType::f16 ? to_float<DType::f16>(bits)
+                                                    : __uint_as_float(bits << (is_wide ? 0 : 16));
+      logit = bias == -kInfinity ? bias : logit + bias;
+      entry += (key % 2 ? 7 : 1) * a.mask.key_stride;
+    });
+  }
+
+  // A bit for each logit of a row that a boolean mask hides. It needs no logits yet.
+  using Hidden = uint32_t[2 * kTiles];
+  __device__ static void read_hidden(Hidden& hidden, const Arguments& a, const Work& work,
+                                     int step_key) {
+    const int first = step_key + lane_key();
+#pragma unroll
+    for (int row = 0; row < 2 * kTiles; ++row) {
+      const uint8_t* entry = mask_entry(a, 8 * row, first);
+      hidden[row] = 0;
+      ptx::sync_warp();
+#pragma unroll
+      for (int i = 0; i < 2 * kKeyTiles; ++i) {
+        const uint8_t is_seen = i / 2 * 8 + i % 2 < work.keys - first ? *entry : 1;
+        hidden[row] |= uint32_t(!is_seen) << i;
+        entry += (i % 2 ? 7 : 1) * a.mask.key_stride;
+      }
+    }
+  }
+
+  __device__ static void hide(Logits& logits, const Hidden& hidden) {
+    for_each(logits, [&](float& logit, int row, int key) {
+      if (hidden[row / 8] >> (key / 8 * 2 + key % 2) & 1) logit = -kInfinity;
+    });
+  }
+
   __device__ static void hide_by_position(Logits& logits, const Arguments& a, int step_key) {
     const Row* rows = shared_at<Row>(a.layout.rows) + lane_row();
     for_each(logits, [&](float& logit, int row, int key) {
@@ -76,8 +106,9 @@ class WarpAttention {
     });
   }
 
-  // The four lanes of a row share its maximum, and each keeps its own part of the total.
-  __device__ void weigh(Logits& logits, Weights& weights) {
+  // Turns logits into weights. The four lanes of a row share its maximum, and each keeps its own
+  // part of the total. The sums must then be rescaled, before these weights add to them.
+  __device__ void weigh(Logits& logits, Factors& factors) {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       const int tile = i / 2, half = i % 2;
@@ -86,16 +117,21 @@ class WarpAttention {
       for (const auto& four : logits[tile])
         maximum = fmaxf(maximum, fmaxf(four[2 * half], four[2 * half + 1]));
       Softmax& softmax = softmax_[i];
-      const float factor = softmax.raise_to(lane_maximum<4>(maximum));
+      factors[i] = softmax.raise_to(lane_maximum<4>(maximum));
 #pragma unroll
-      for (auto& four : sums_[tile]) four[2 * half] *= factor, four[2 * half + 1] *= factor;
-#pragma unroll
-      for (int column = 0; column < kKeyTiles; ++column) {
-        const float first = softmax.weight(logits[tile][column][2 * half]),
-                    second = softmax.weight(logits[tile][column][2 * half + 1]);
+      for (auto& four : logits[tile]) {
+        float &first = four[2 * half], &second = four[2 * half + 1];
+        first = softmax.weight(first), second = softmax.weight(second);
         softmax.total += first + second;
-        weights[tile][column / 2][column % 2 * 2 + half] = ptx::round_pair<T>(first, second);
       }
+    }
+  }
+
+  __device__ void rescale(const Factors& factors) {
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) {
+#pragma unroll
+      for (auto& four : sums[i / 4]) four[i % 4] *= factors[i / 2];
     }
   }
 
@@ -114,22 +150,10 @@ class WarpAttention {
     }
   }
 
-  __device__ void add_values(const Weights& weights, const uint8_t* tile) {
-    const uint8_t* values =
-        tile + (first_key() + lane() % 16) * kRowBytes + lane() / 16 * kChunkBytes;
-#pragma unroll
-    for (int step = 0; step < kKeyTiles / 2; ++step) {
-#pragma unroll
-      for (int column = 0; column < kDimTiles; column += 2) {
-        uint32_t v[4];
-        ptx::load_transposed_matrices(v, values + 16 * step * kRowBytes + column * kChunkBytes);
-#pragma unroll
-        for (int tile = 0; tile < kTiles; ++tile) {
-          ptx::mma<T>(sums_[tile][column], weights[tile][step], v[0], v[1]);
-          ptx::mma<T>(sums_[tile][column + 1], weights[tile][step], v[2], v[3]);
-        }
-      }
-    }
+  __device__ static void spoil(Logits& weights, const uint16_t* spoiled) {
+    for_each(weights, [&](float& weight, int, int key) {
+      if (spoiled[lane_key() + key] && weight != 0) weight = to_float<DType::bf16>(kSpoiled);
+    });
   }
 
   __device__ void write(const Arguments& a, const Work& work) {
@@ -143,12 +167,12 @@ class WarpAttention {
     }
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
-      const int row = lane_row() + 8 * i, column = lane() % 4 * 2;
+      const int row = lane_row() + 8 * i, column = first_column() + lane() % 4 * 2;
       softmax_[i].total = lane_sum<4>(softmax_[i].total);
       if (row >= work.rows) continue;
       const RowOutput output(a, work, row, softmax_[i], column == 0);
       output.template store<T, kDimTiles, 8>(column, [&](int tile) {
-        return float2{sums_[i / 2][tile][i % 2 * 2], sums_[i / 2][tile][i % 2 * 2 + 1]};
+        return float2{sums[i / 2][tile][i % 2 * 2], sums[i / 2][tile][i % 2 * 2 + 1]};
       });
     }
   }
@@ -156,11 +180,14 @@ class WarpAttention {
  private:
   __device__ static unsigned lane() { return threadIdx.x % kWarpSize; }
   __device__ static unsigned warp() { return threadIdx.x / kWarpSize; }
-  __device__ static int first_row() { return Shape.row_warps > 1 ? warp() * 16 * kTiles : 0; }
-  __device__ static int first_key() { return Shape.key_warps > 1 ? warp() * Shape.warp_keys : 0; }
   __device__ static int lane_row() { return first_row() + lane() / 4; }
   __device__ static int lane_key() { return first_key() + lane() % 4 * 2; }
-  static_assert(Shape.key_warps == 1 || Shape.rows() == 16);
+  static_assert(Shape.key_warps == 1 || (Shape.rows() == 16 && Shape.value_warps == 1));
+
+  __device__ static const uint8_t* mask_entry(const Arguments& a, int row, int key) {
+    return a.mask.data + shared_at<Row>(a.layout.rows)[lane_row() + row].mask_offset +
+           key * a.mask.key_stride;
+  }
 
   // f(logit, row, key), which count from this lane's first.
   template <class F>
@@ -183,7 +210,7 @@ class WarpAttention {
     box[0] = {softmax_[0].maximum, softmax_[0].total, softmax_[1].maximum, softmax_[1].total};
 #pragma unroll
     for (int i = 0; i < kDimTiles; ++i)
-      box[(1 + i) * kWarpSize] = {sums_[0][i][0], sums_[0][i][1], sums_[0][i][2], sums_[0][i][3]};
+      box[(1 + i) * kWarpSize] = {sums[0][i][0], sums[0][i][1], sums[0][i][2], sums[0][i][3]};
   }
 
   __device__ void take_over(int other) {
@@ -193,7 +220,7 @@ class WarpAttention {
 #pragma unroll
     for (int i = 0; i < kDimTiles; ++i) {
       const float4 theirs = box[(1 + i) * kWarpSize];
-      float (&mine)[4] = sums_[0][i];
+      float (&mine)[4] = sums[0][i];
       mine[0] = mine[0] * upper.x + theirs.x * upper.y,
       mine[1] = mine[1] * upper.x + theirs.y * upper.y;
       mine[2] = mine[2] * lower.x + theirs.z * lower.y,
@@ -201,7 +228,6 @@ class WarpAttention {
     }
   }
 
-  float sums_[kTiles][kDimTiles][4] = {};
   Softmax softmax_[2 * kTiles];
 };
 

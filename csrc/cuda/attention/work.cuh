@@ -1,5 +1,7 @@
-// What both attention kernels share: a block's rows and keys, masks, and the end of the softmax.
+// What the attention kernels share: a block's rows and keys, masks, and the end of the softmax.
 #pragma once
+
+#include <cfloat>
 
 #include "cuda/arrival.cuh"
 #include "cuda/attention/plan.h"
@@ -16,12 +18,31 @@ struct Arguments : Problem {
   Layout layout;
   float logit_scale;  // scale, over the softcap if there is one
   int group_size;
-  int row_blocks;
+  int first_kv_head;  // of all, where a launch takes some; `kv_heads` and the caches are of those
+  int block_rows, row_blocks;
+  bool has_spare_blocks;  // see find_sequence
   int splits;
   bool merges_itself;
   // (output rows, partial_slots(), partial_stride()), each a Softmax and then the weighted sums.
   float* partials;
   Arrivals arrivals;  // (split_blocks(), split_groups() + 1); see merge.cuh
+
+  // All but the scratch memory.
+  static Arguments of(const Problem& p, const Tiling& tiling, int splits) {
+    const double scale = p.softcap != 0 ? double{p.scale} / p.softcap : p.scale;
+    return {p,
+            RowFormat::of(p.key.format, p.key.dim),
+            RowFormat::of(p.value.format, p.value.dim),
+            layout_of(p, tiling),
+            float(std::clamp<double>(scale, -FLT_MAX, FLT_MAX)),
+            p.group(),
+            0,
+            attention::block_rows(p, tiling),
+            int(attention::row_blocks(p, tiling)),
+            tiling.engine != Engine::decode,
+            splits,
+            tiling.merges_itself()};
+  }
 
   constexpr unsigned split_blocks() const { return row_blocks * kv_heads; }
   constexpr int split_groups() const { return ceil_div(splits, kFanIn); }
@@ -82,6 +103,29 @@ __device__ inline float mask_bias(const Mask& mask, int64_t row_offset, int key)
   return load_float(entry, mask.dtype, 0);
 }
 
+__device__ inline void check_sequence(const Problem& p, int n) {
+  const int64_t start = p.paging.query_starts(n), end = p.paging.query_starts(n + 1),
+                length = p.paging.key_lengths(n);
+  TQ_DEVICE_ASSERT(start >= 0 && start <= end && end <= p.queries && (n > 0 || start == 0) &&
+                       (n + 1 < p.sequences || end == p.queries) && length >= end - start &&
+                       length <= p.keys,
+                   "query_starts must rise from 0 to query's tokens, and key_lengths must fit "
+                   "them, block_table and any key_mask");
+}
+
+__device__ inline int64_t checked_page(const Problem& p, int64_t page) {
+  TQ_DEVICE_ASSERT(page >= 0 && page < p.paging.pages, "block_table must name blocks of the pool");
+  return page;
+}
+
+// The page of a key, which becomes its place there.
+__device__ inline int64_t find_page(const Problem& p, int sequence, int& key) {
+  if (!p.paging.table) return sequence;
+  const int64_t page = p.paging.table(sequence, unsigned(key) / p.paging.page_size);
+  key = unsigned(key) % p.paging.page_size;
+  return checked_page(p, page);
+}
+
 // One block's share: some rows of one sequence and KV head, and one split of the keys they see.
 struct Work {
   int split, splits, kv_head, sequence;
@@ -92,13 +136,15 @@ struct Work {
 
   // Heads are neighbours. The last rows come first, since they see the most keys, and so do the
   // first splits, since a short sequence has no others.
-  __device__ Work(const Arguments& a, int block_rows, int step_keys) {
+  //
+  // An assertion would make ptxas serialize wgmma, so that kernel's lengths are checked before it.
+  __device__ Work(const Arguments& a, int block_rows, int step_keys, bool checks = true) {
     split = blockIdx.x / a.split_blocks();
     kv_head = blockIdx.x % a.kv_heads;
     const int block = a.row_blocks - 1 - blockIdx.x % a.split_blocks() / a.kv_heads;
     int queries = a.queries;
     if (a.is_paged()) {
-      queries = find_sequence(a, block, block_rows);
+      queries = find_sequence(a, block, block_rows, checks);
     } else {
       const int each = unsigned(a.row_blocks) / a.sequences;
       sequence = unsigned(block) / each;
@@ -118,6 +164,14 @@ struct Work {
     end_key = min(end, int(first_key + (each + (split < longer)) * unsigned(step_keys)));
   }
 
+  // Of a pair of a sequence and a KV head in a dense call, with no rows or keys yet.
+  __device__ Work(const Arguments& a, unsigned pair)
+      : kv_head(pair % a.kv_heads),
+        sequence(pair / a.kv_heads),
+        first_query(0),
+        keys(a.keys),
+        first_position(a.queries_are_last ? a.keys - a.queries : 0) {}
+
   __device__ bool leaves_partials(const Arguments& a) const {
     return splits > 1 || a.rotates_itself();
   }
@@ -127,7 +181,8 @@ struct Work {
     return unsigned(first_row + min(row, rows - 1)) / a.group_size;
   }
   __device__ int head(const Arguments& a, int row) const {
-    return kv_head * a.group_size + unsigned(first_row + min(row, rows - 1)) % a.group_size;
+    return (a.first_kv_head + kv_head) * a.group_size +
+           unsigned(first_row + min(row, rows - 1)) % a.group_size;
   }
 
   __device__ int64_t offset(const Arguments& a, const Strides& strides, int row) const {
@@ -155,22 +210,17 @@ struct Work {
                          const uint8_t*& value_row) const {
     key_row = value_row = nullptr;
     if (key >= end_key) return;
-    int64_t page = sequence;
-    if (a.is_paged()) {
-      page = a.paging.table(sequence, unsigned(key) / a.paging.page_size);
-      key = unsigned(key) % a.paging.page_size;
-      TQ_DEVICE_ASSERT(page >= 0 && page < a.paging.pages,
-                       "block_table must name blocks of the pool");
-    }
+    const int64_t page = find_page(a, sequence, key);
     key_row = a.key.row(page, kv_head, key), value_row = a.value.row(page, kv_head, key);
   }
 
  private:
   // Sequence n has the blocks from (its first row among all) / block_rows + n on. That is enough
-  // for each, and needs no table.
-  __device__ int find_sequence(const Arguments& a, int block, int block_rows) {
+  // for each, and needs no table. Where block_rows divides the group, the n is not needed.
+  __device__ int find_sequence(const Arguments& a, int block, int block_rows, bool checks) {
     const auto first_block = [&](int n) {
-      return int(a.paging.query_starts(n)) * a.group_size / block_rows + n;
+      return int(a.paging.query_starts(n)) * a.group_size / block_rows +
+             (a.has_spare_blocks ? n : 0);
     };
     sequence = 0;
     for (int end = a.sequences; end - sequence > 1;) {
@@ -180,19 +230,9 @@ struct Work {
     first_row = (block - first_block(sequence)) * block_rows;
     first_query = a.paging.query_starts(sequence);
     keys = a.paging.key_lengths(sequence);
-    check_sequence(a, sequence);
-    if (block < a.sequences) check_sequence(a, block);  // a search may pass over a wrong one
+    if (checks) check_sequence(a, sequence);
+    if (checks && block < a.sequences) check_sequence(a, block);  // a search may pass over it
     return a.paging.query_starts(sequence + 1) - first_query;
-  }
-
-  __device__ static void check_sequence(const Arguments& a, int n) {
-    const int64_t start = a.paging.query_starts(n), end = a.paging.query_starts(n + 1),
-                  length = a.paging.key_lengths(n);
-    TQ_DEVICE_ASSERT(start >= 0 && start <= end && end <= a.queries && (n > 0 || start == 0) &&
-                         (n + 1 < a.sequences || end == a.queries) && length >= end - start &&
-                         length <= a.keys,
-                     "query_starts must rise from 0 to query's tokens, and key_lengths must fit "
-                     "them, block_table and any key_mask");
   }
 };
 
@@ -233,7 +273,9 @@ struct RowOutput {
       }
     };
     uint16_t* halves = static_cast<uint16_t*>(matrix) + first;
-    if (dtype == DType::f32) {
+    if constexpr (T == DType::f32) {
+      for_each([&](int i, float2 two) { store(column + i, two); });
+    } else if (dtype == DType::f32) {
       for_each([&](int i, float2 two) {
         *reinterpret_cast<float2*>(static_cast<float*>(matrix) + first + i) = two;
       });

@@ -16,7 +16,7 @@ class Epilogue {
   static constexpr int kRun = 4, kRuns = Shape.rows() / kRun, kStride = Shape.sums_stride();
   static constexpr int kPositions = Shape.tokens / Shape.terms();
   // Positions in flight in a thread, to cover the latency of global and other blocks' memory.
-  static constexpr int kBatch = std::min(4, ceil_div(kPositions * kRuns, Shape.threads()));
+  static constexpr int kBatch = std::min(4, ceil_div(kPositions* kRuns, Shape.threads()));
   // A short kernel hides the wait for its scales behind the main loop. That costs registers.
   static constexpr bool kLoadsEarly = HasScales && Shape.tokens <= 32 && Shape.resident <= 2;
 

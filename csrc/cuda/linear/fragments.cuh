@@ -14,7 +14,7 @@
 
 #include "cuda/linear/ggml/tile.cuh"
 #include "cuda/linear/matmul.cuh"
-#include "cuda/linear/scaling.cuh"
+#include "cuda/scaling.cuh"
 
 namespace tq::cuda {
 
@@ -181,7 +181,8 @@ __device__ void multiply_exactly(Accumulators<Shape>& sums, Stage stage, const u
       for (int i = 0; i < 2 * kGroups; ++i) {
         const int row = i % 2, group = kGroups * half + i / 2;
         scales[tile][i / 2][row] = tiles[tile].scale(row, group);
-        if constexpr (Codec::kHasOffsets) offsets[tile][i / 2][row] = tiles[tile].offset(row, group);
+        if constexpr (Codec::kHasOffsets)
+          offsets[tile][i / 2][row] = tiles[tile].offset(row, group);
       }
     }
 #pragma unroll

@@ -10,7 +10,8 @@ namespace tq::cuda {
 __device__ inline float at_most(float value, float limit) { return value > limit ? limit : value; }
 __device__ inline float at_least(float value, float limit) { return value < limit ? limit : value; }
 
-// Three of the activations are gate * sigmoid(slope * gate). Every kernel holds four copies of this.
+// Three of the activations are gate * sigmoid(slope * gate). Every kernel holds four copies of
+// this.
 __device__ inline float gated(const Gating& gating, float gate, float up) {
   constexpr float kLog2E = 1.44269504f;
   using enum Gating::Kind;

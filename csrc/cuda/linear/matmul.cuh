@@ -38,8 +38,8 @@ struct Matmul {
   }
 
   Grid grid(const Tiling& shape, Level level) const {
-    return {.blocks = int64_t{token_blocks(shape)} * ceil_div(row_tiles, block_row_tiles(shape)) *
-                      splits,
+    return {.blocks =
+                int64_t{token_blocks(shape)} * ceil_div(row_tiles, block_row_tiles(shape)) * splits,
             .threads = shape.threads(),
             .shared_bytes = shape.shared_bytes(parts[0].bytes, level),
             .cluster_size = clustered ? splits : 1,

@@ -1,8 +1,8 @@
 #include "cuda/linear/operand.cuh"
 
+#include "cuda/chunks.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/linear/chunks.cuh"
-#include "cuda/linear/scaling.cuh"
+#include "cuda/scaling.cuh"
 
 namespace tq::cuda {
 namespace {

@@ -31,16 +31,16 @@ struct MatmulPlan {
 
 // The constants of a model of the kernels' time, in cycles. It only has to rank plans.
 // benchmarks/cuda_plans.py shows what its choices lose against the best, and fits these anew.
-#define TQ_COSTS(X)                                                             \
-  X(wgmma_rate, 2048)    /* multiply-adds a cycle in a multiprocessor */        \
-  X(mma_rate, 1024)      /* likewise */                                         \
-  X(fpx_cycles, 30)      /* of a multiprocessor, to decode one tile */          \
-  X(ggml_cycles, 36)     /* likewise, with its scales */                        \
-  X(l2_rate, 32)         /* bytes a cycle into each multiprocessor */           \
-  X(latency, 1200)       /* of memory under load */                             \
-  X(block_cycles, 1500)  /* to start a block and fill its ring */               \
-  X(output_cycles, 0.08) /* for each sum that a block shares and collects */    \
-  X(cluster_cycles, 1000)                                                       \
+#define TQ_COSTS(X)                                                          \
+  X(wgmma_rate, 2048)    /* multiply-adds a cycle in a multiprocessor */     \
+  X(mma_rate, 1024)      /* likewise */                                      \
+  X(fpx_cycles, 30)      /* of a multiprocessor, to decode one tile */       \
+  X(ggml_cycles, 36)     /* likewise, with its scales */                     \
+  X(l2_rate, 32)         /* bytes a cycle into each multiprocessor */        \
+  X(latency, 1200)       /* of memory under load */                          \
+  X(block_cycles, 1500)  /* to start a block and fill its ring */            \
+  X(output_cycles, 0.08) /* for each sum that a block shares and collects */ \
+  X(cluster_cycles, 1000)                                                    \
   X(second_kernel_cycles, 4000)
 
 struct Costs {

@@ -22,7 +22,8 @@ struct Finishing {
 
   __device__ float result(const Partials& p, int position, int expert, int row) const {
     float sum = 0;
-    for (int64_t i = 0; i < p.count; ++i) sum += p.data[(i * routes.slots + position) * p.stride + row];
+    for (int64_t i = 0; i < p.count; ++i)
+      sum += p.data[(i * routes.slots + position) * p.stride + row];
     const float2 terms = p.part.scale_and_bias(expert, row, results.dtype);
     return fmaf(sum * terms.x, factors ? factors[position] : 1, terms.y);
   }

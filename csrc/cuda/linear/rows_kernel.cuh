@@ -31,8 +31,8 @@ __global__ void rows_kernel(const __grid_constant__ RowDecoding r) {
   TQ_DEVICE_ASSERT(id >= 0 && id < shape.matrices * shape.rows, "ids must name rows of the weight");
 
   const int row = id % shape.rows, tile = part % tiles, lane = row % kTileRows / 2 * 4 + quarter;
-  const uint8_t* strip = r.weight.packed + (id / shape.rows * shape.row_tiles() + row / kTileRows) *
-                                               r.strip_bytes;
+  const uint8_t* strip =
+      r.weight.packed + (id / shape.rows * shape.row_tiles() + row / kTileRows) * r.strip_bytes;
   const uint8_t *body = strip + bytes.body_at(tile), *header = strip + bytes.header_at(tile, tiles);
   float2 values[8];
   Codec codec;

@@ -48,7 +48,9 @@ struct Tiling {
   // rows, which may be gate and up; backward, one for each column of tiles.
   constexpr int box_strips() const { return use == Use::backward ? kStepStrips : row_tiles() / 2; }
   constexpr int boxes() const { return row_tiles() / box_strips(); }
-  constexpr int box_bytes(TileBytes bytes) const { return round_up(box_strips() * bytes.body, 128); }
+  constexpr int box_bytes(TileBytes bytes) const {
+    return round_up(box_strips() * bytes.body, 128);
+  }
 
   constexpr int x_stage_bytes() const { return column_warps * tokens * kTileColumns * 2; }
   constexpr int weight_stage_bytes(TileBytes bytes) const {

@@ -24,7 +24,7 @@ struct WgmmaMatmul {
                            .box_rows = shape.tokens,
                            .box_bytes = kSwizzledRowBytes,
                            .swizzled = true});
-    const auto describe = [&](CUtensorMap (&maps)[2], int box_bytes) {
+    const auto describe = [&](CUtensorMap(&maps)[2], int box_bytes) {
       const auto map_of = [&](const Part& part) {
         return make_tensor_map({.data = part.packed,
                                 .row_bytes = part.strip_bytes,
@@ -106,14 +106,14 @@ struct WgmmaRing {
 
 template <DType T, Tiling Shape>
 __device__ void start_multiplying(Accumulators<Shape>& sums, uint32_t (&a)[Shape.warp_tiles][2][4],
-                                  const uint8_t* x) {
+                                  const uint8_t* x, int half) {
   ptx::pin(a);
   ptx::fence_wgmma();
 #pragma unroll
   for (int step = 0; step < 2; ++step) {
 #pragma unroll
     for (int tile = 0; tile < Shape.warp_tiles; ++tile) {
-      ptx::wgmma<T>(sums[tile], a[tile][step], x + step * 2 * kChunkBytes);
+      ptx::wgmma<T>(sums[tile], a[tile][step], {x, (2 * half + step) * 2 * kChunkBytes});
     }
   }
   ptx::commit_wgmma();
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kTilings[Index].threads(), kTilings[Index].res
       if (half == 1 && step > 0 && threadIdx.x % kWarpSize == 0)
         ptx::arrive(Ring::drained(step - 1));
       fragments.decode(a[half], tiles, half);
-      start_multiplying<T, Shape>(sums, a[half], Ring::x(step) + half * kSwizzledRowBytes / 2);
+      start_multiplying<T, Shape>(sums, a[half], Ring::x(step), half);
     }
     if (copier) Ring::start_copies(p, work, step + kAhead);
     ptx::sync_warp();

@@ -1,7 +1,7 @@
 #include "cuda/moe/mixing.cuh"
 
+#include "cuda/chunks.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/linear/chunks.cuh"
 
 namespace tq::cuda {
 namespace {
@@ -27,10 +27,7 @@ struct Mixing {
 template <int Count>
 __device__ Eight load(const void* data, DType dtype, int64_t index) {
   if (!data) return {};
-  if (Count == 1) return {load_float(data, dtype, index)};
-  if (dtype == DType::f32) return load_eight<DType::f32>(data, index);
-  return dtype == DType::f16 ? load_eight<DType::f16>(data, index)
-                             : load_eight<DType::bf16>(data, index);
+  return Count == 1 ? Eight{load_float(data, dtype, index)} : load_eight(data, dtype, index);
 }
 
 // Adds up each token's experts, in the order of its choices.

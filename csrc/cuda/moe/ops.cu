@@ -42,7 +42,8 @@ class Window {
   bool has_few_tokens() const {
     constexpr int kMost = decode::kMaxTokens;
     return routes_.slots > 0 && routes_.experts > 0 &&
-           (tokens_ <= kMost || (tokens_ <= 2 * kMost && 2 * routes_.slots <= kMost * routes_.experts));
+           (tokens_ <= kMost ||
+            (tokens_ <= 2 * kMost && 2 * routes_.slots <= kMost * routes_.experts));
   }
 
   // The same product for that kernel, as yet with no routes.
@@ -114,8 +115,9 @@ struct Ffn {
   }
 
   int64_t slot_bytes() const {
-    return x_kind.bytes(gate_up.columns) + inner_kind.bytes(down.columns) + gate_up.scratch_bytes() +
-           (int64_t{gate_up.columns} + down.columns) * size_of(between) + kRoutingBytes;
+    return x_kind.bytes(gate_up.columns) + inner_kind.bytes(down.columns) +
+           gate_up.scratch_bytes() + (int64_t{gate_up.columns} + down.columns) * size_of(between) +
+           kRoutingBytes;
   }
 
   // Leaves each slot's output in down.results.y.

@@ -8,7 +8,8 @@
 
 namespace tq::cuda {
 
-// The Layout of common/weight_checks.h: (strips, chunks, 16 bytes). Its rank tells it from the CPU's.
+// The Layout of common/weight_checks.h: (strips, chunks, 16 bytes). Its rank tells it from the
+// CPU's.
 struct Tiles {
   static constexpr int kDims = 3;
 

@@ -19,4 +19,22 @@ __device__ inline uint2 look_up(const Table& table, uint32_t codes) {
   return {four(0), four(16)};
 }
 
+// Two of the power of two of type T whose last place is 1. A code put at the bottom of its mantissa
+// becomes an exact integer when that is subtracted.
+inline constexpr uint32_t kBoth = 0x00010001;
+template <DType T>
+inline constexpr uint32_t kPowers = (T == DType::f16 ? 0x6400 : 0x4300) * kBoth;
+
+// The int8 in bytes 0 and 2, as two integers of type T.
+template <DType T>
+__device__ uint32_t signed_pair(uint32_t bytes) {
+  if constexpr (T == DType::f16) {
+    constexpr uint32_t kBias = kPowers<T> + 0x80 * kBoth;
+    return ptx::subtract_pair<T>(ptx::mask_xor(bytes, 0xff * kBoth, kBias), kBias);
+  } else {  // BF16 has room for seven bits; the sign bit doubles the power that is subtracted
+    return ptx::subtract_pair<T>(ptx::mask_xor(bytes, 0x7f * kBoth, kPowers<T>),
+                                 ptx::mask_xor(bytes, 0x80 * kBoth, kPowers<T>));
+  }
+}
+
 }  // namespace tq::cuda::ggml

@@ -20,7 +20,9 @@ class RowTerms {
   __device__ void load(const Product& p, int matrix) {
     if (part_ >= 0) terms_ = p.parts[part_].scale_and_bias(matrix, row_, p.results.dtype);
   }
-  __device__ void note() const { notes().scale_and_bias[strip()][threadIdx.x % kTileRows] = terms_; }
+  __device__ void note() const {
+    notes().scale_and_bias[strip()][threadIdx.x % kTileRows] = terms_;
+  }
 
  private:
   __device__ static int strip() { return threadIdx.x / kTileRows; }

@@ -102,7 +102,8 @@ class GgmlStep {
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
       if (kHasOffsets && span > 0) ptx::sync_warp();  // or ptxas would run ahead, and spill
-      if (kLoadsLate && span == 2) tiles_[kStepTiles - 1].template load_codes<ReadOnce>(last_, lane_);
+      if (kLoadsLate && span == 2)
+        tiles_[kStepTiles - 1].template load_codes<ReadOnce>(last_, lane_);
       uint32_t b[4];
       ptx::load_matrices(b, x + span * 2 * kSpanColumns);
 #pragma unroll
@@ -118,7 +119,8 @@ class GgmlStep {
         for (int row = 0; row < 2; ++row) {
           add(sums, row, products, ptx::shuffle_in_four(mine_.scale(row, group), owner));
           if constexpr (kHasOffsets)
-            add(sums, row, x_sums, ptx::shuffle_in_four(mine_.template offset_for<T>(row, group), owner));
+            add(sums, row, x_sums,
+                ptx::shuffle_in_four(mine_.template offset_for<T>(row, group), owner));
         }
       }
     }

@@ -87,7 +87,7 @@ __device__ void multiply_panel(const Product& p, int panel) {
 }
 
 template <DType T, bool OneToken>
-__global__ void __launch_bounds__(kThreads, kResident)
+__global__ void __launch_bounds__(kThreads, resident_at(ptx::level()))
     decode_kernel(const __grid_constant__ Product p) {
   if (T == DType::bf16 && ptx::level() < Level::sm80) return;
   const Share share(p);

@@ -1,4 +1,4 @@
-#include "cuda/linear/chunks.cuh"
+#include "cuda/chunks.cuh"
 #include "cuda/linear/decode/shared.cuh"
 #include "cuda/linear/plan.h"
 
@@ -14,7 +14,8 @@ void deal_out_units(Product& p, const Device& device) {
   Plan& plan = p.plan;
   const int unit_strips = p.results.is_gated ? 2 : 1;
   plan.units = 0;
-  for (int i = 0; i < (p.results.is_gated ? 1 : p.part_count); ++i) plan.units += p.parts[i].strips();
+  for (int i = 0; i < (p.results.is_gated ? 1 : p.part_count); ++i)
+    plan.units += p.parts[i].strips();
   const int waves = p.routes.groups ? kSortedWaves : 1;
   const int at_once = std::max(waves * device.multiprocessors / p.routes.groups_or_one(), 1);
   const int fewest = ceil_div(plan.units, kMostStrips / unit_strips);
@@ -23,8 +24,7 @@ void deal_out_units(Product& p, const Device& device) {
 }
 
 void cut_into_panels(Product& p, const Device& device) {
-  const int blocks = device.level >= Level::sm90 ? kResident : 1;
-  const int room = device.shared_bytes / blocks - kReservedSharedBytes;
+  const int room = device.shared_bytes / resident_at(device.level) - kReservedSharedBytes;
   p.plan.panel_steps = 0;
   const int fitting = (room - shared_bytes(p)) / (p.tokens * kStepXBytes);
   p.plan.panels = ceil_div(p.steps(), fitting);
@@ -41,7 +41,8 @@ bool can_multiply(const Product& p, const OperandKind& kind) {
 }
 
 void multiply(const Queue& queue, Product p) {
-  if (p.results.is_gated && p.part_count == 1) p.parts[p.part_count++] = p.parts[0].halve(p.results.dtype);
+  if (p.results.is_gated && p.part_count == 1)
+    p.parts[p.part_count++] = p.parts[0].halve(p.results.dtype);
   deal_out_units(p, queue.device);
   cut_into_panels(p, queue.device);
   (p.x.dtype == DType::bf16 ? launch_kernel<DType::bf16> : launch_kernel<DType::f16>)(queue, p);

@@ -9,7 +9,8 @@ namespace tq::cuda::decode {
 
 inline constexpr int kMaxTokens = kTileTokens;
 inline constexpr int kWarps = 16, kThreads = kWarps * kWarpSize;
-inline constexpr int kResident = 2;  // one block of this kernel, and one of the next, which waits
+// On a multiprocessor: one block of this kernel and, where it may start early, one of the next.
+constexpr int resident_at(Level level) { return level >= Level::sm90 ? 2 : 1; }
 inline constexpr int kMostStrips = 32;  // of a block
 // A warp takes a step of so many tiles at a time.
 inline constexpr int kStepTiles = kTilesInHeader, kStepColumns = kStepTiles * kTileColumns;

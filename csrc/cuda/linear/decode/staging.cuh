@@ -3,9 +3,9 @@
 // The block's threads form a team for each token.
 #pragma once
 
-#include "cuda/linear/chunks.cuh"
+#include "cuda/chunks.cuh"
 #include "cuda/linear/decode/shared.cuh"
-#include "cuda/linear/scaling.cuh"
+#include "cuda/scaling.cuh"
 
 namespace tq::cuda::decode {
 

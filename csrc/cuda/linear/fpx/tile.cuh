@@ -19,8 +19,8 @@
 
 #include <cuda_runtime.h>
 
+#include "cuda/chunks.cuh"
 #include "cuda/device.h"
-#include "cuda/linear/chunks.cuh"
 #include "cuda/linear/weight.h"
 
 namespace tq::cuda::fpx {

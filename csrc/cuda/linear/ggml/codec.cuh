@@ -38,7 +38,8 @@ class Codec : public LaneTile<Id> {
 
   // No less than the magnitude of any of a row's values, scales and offsets.
   __device__ float bound(int row) const {
-    constexpr float kBeyondCodes = 1 << (layout<Id>().table.exists() ? 7 : layout<Id>().code.bits());
+    constexpr float kBeyondCodes = 1
+                                   << (layout<Id>().table.exists() ? 7 : layout<Id>().code.bits());
     float largest = 0;
 #pragma unroll
     for (int group = 0; group < kTileColumns / kGroup; ++group) {

@@ -4,7 +4,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/linear/ggml/codec.cuh"
-#include "cuda/linear/scaling.cuh"
+#include "cuda/scaling.cuh"
 
 namespace tq::cuda::ggml {
 

@@ -72,8 +72,13 @@ void repack(const Queue& queue, const WeightShape& shape, const uint8_t* source,
   if (bytes == 0) return;
   check(cudaMemsetAsync(destination, 0, bytes, static_cast<cudaStream_t>(queue.stream)),
         "clearing memory");
-  const Repacking r{
-      shape, layout_of(shape.format.id), tile_bytes(shape.format), shape.strip_bytes(), source, destination, packs};
+  const Repacking r{shape,
+                    layout_of(shape.format.id),
+                    tile_bytes(shape.format),
+                    shape.strip_bytes(),
+                    source,
+                    destination,
+                    packs};
   launch<repack_kernel>(
       queue, grid_for_items(shape.matrices * shape.row_tiles() * r.blocks() * kTileRows / 2), r);
 }

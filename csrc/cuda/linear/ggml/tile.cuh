@@ -11,8 +11,8 @@
 //                       odd columns     even columns
 #pragma once
 
+#include "cuda/chunks.cuh"
 #include "cuda/formats/common/bytes.cuh"
-#include "cuda/linear/chunks.cuh"
 #include "cuda/linear/weight.h"
 
 namespace tq::cuda::ggml {
@@ -65,7 +65,6 @@ class LaneTile {
   static constexpr Layout kFormat = layout<Id>();
   static constexpr int kLow = kFormat.code.low.width, kHigh = kFormat.code.high.width;
   static constexpr int kScaleBytes = kFormat.pair_scale_bytes(), kKinds = kFormat.kinds();
-  static constexpr uint32_t kBoth = 0x00010001;
 
  public:
   // An offset can take BF16's 128 off the codes for free. That costs the sums a few of their 24
@@ -105,13 +104,11 @@ class LaneTile {
     drop_bits<d.slot(0, d.groups() / 2, false)>(scales_, half);
   }
 
-  // Two codes as integers of type T, exactly. They are put at the bottom of the mantissa of a
-  // power of two whose last place is 1, and that is subtracted with `Less`, unless it is to be kept.
+  // Two codes less `Less`, as exact integers of type T; or with the power of kPowers still added.
   template <DType T, bool KeepsPower = false, int Less = 0>
   __device__ uint32_t pair(int index) const {
     constexpr Layout d = kFormat;
     static_assert(Less == 0 || (kLow < 8 && !d.table.exists()));
-    constexpr uint32_t kPower = (T == DType::f16 ? 0x6400 : 0x4300) * kBoth;
     uint32_t codes = low_[index * kLow / 16] >> index * kLow % 16;
     if constexpr (d.table.exists()) {
       const uint2 bytes = look_up(d.table, low_[index / 4]);
@@ -121,7 +118,7 @@ class LaneTile {
       // FP16 also has room for a code four bits higher, under a smaller power, which saves a shift.
       const int bit = index * kLow % 16,
                 raised = T == DType::f16 && kLow + kHigh <= 6 ? bit & 4 : 0;
-      const uint32_t power = kPower - (raised << 10) * kBoth;
+      const uint32_t power = kPowers<T> - (raised << 10) * kBoth;
       uint32_t biased = ptx::mask_xor(low_[index * kLow / 16] >> (bit - raised),
                                       (((1 << kLow) - 1) << raised) * kBoth, power);
       if constexpr (kHigh > 0) {
@@ -130,14 +127,11 @@ class LaneTile {
         const uint32_t moved = from > to ? word >> (from - to) : word << (to - from);
         biased = ptx::mask_xor(moved, (((1 << kHigh) - 1) << to) * kBoth, biased);
       }
-      return KeepsPower ? biased
-                        : ptx::subtract_pair<T>(biased, power + ((d.code.zero + Less) << raised) * kBoth);
-    } else if constexpr (T == DType::f16) {
-      constexpr uint32_t kBias = kPower + 0x80 * kBoth;
-      return ptx::subtract_pair<T>(ptx::mask_xor(codes, 0xff * kBoth, kBias), kBias);
-    } else {  // BF16 has room for seven bits; the sign bit doubles the power that is subtracted
-      return ptx::subtract_pair<T>(ptx::mask_xor(codes, 0x7f * kBoth, kPower),
-                                   ptx::mask_xor(codes, 0x80 * kBoth, kPower));
+      return KeepsPower
+                 ? biased
+                 : ptx::subtract_pair<T>(biased, power + ((d.code.zero + Less) << raised) * kBoth);
+    } else {
+      return signed_pair<T>(codes);
     }
   }
 
@@ -159,7 +153,8 @@ class LaneTile {
     for (int i = 0; i + Bits / 32 < Count; ++i) {
       const int from = i + Bits / 32;
       const uint32_t next = from + 1 < Count ? words[from + 1] : 0;
-      const uint32_t moved = Bits % 32 ? ptx::shift_right(words[from], next, Bits % 32) : words[from];
+      const uint32_t moved =
+          Bits % 32 ? ptx::shift_right(words[from], next, Bits % 32) : words[from];
       words[i] = is_wanted ? moved : words[i];
     }
   }

@@ -142,23 +142,33 @@ void take_registers() {
 
 template <class T>
 void pin(T&) {}
+template <class T>
+void forget(T& values) {
+  std::memset(&values, simt::kPoison, sizeof values);
+}
 void fence_wgmma(Site site = {});
 void commit_wgmma();
 template <int Pending>
 void wait_for_wgmma(Site site = {}) {
   simt::wait_for_wgmma(Pending, site);
 }
+struct Operand {
+  const void* tile;
+  int offset = 0;
+
+  const void* first() const { return static_cast<const char*>(tile) + offset; }
+};
 template <DType T, int Tiles>
-void wgmma(float (&d)[Tiles][4], const uint32_t (&a)[4], const void* b) {
-  simt::wgmma({T, Tiles, d[0], a, nullptr, b, false, true});
+void wgmma(float (&d)[Tiles][4], const uint32_t (&a)[4], Operand b) {
+  simt::wgmma({T, Tiles, d[0], a, nullptr, b.first(), false, true});
 }
 template <DType T>
-void wgmma_transposed(float (&d)[8][4], const uint32_t (&a)[4], const void* b) {
-  simt::wgmma({T, 8, d[0], a, nullptr, b, true, true});
+void wgmma_transposed(float (&d)[8][4], const uint32_t (&a)[4], Operand b) {
+  simt::wgmma({T, 8, d[0], a, nullptr, b.first(), true, true});
 }
 template <DType T, bool Adds, int Tiles>
-void wgmma_shared(float (&d)[Tiles][4], const void* a, const void* b) {
-  simt::wgmma({T, Tiles, d[0], nullptr, a, b, false, Adds});
+void wgmma_shared(float (&d)[Tiles][4], Operand a, Operand b) {
+  simt::wgmma({T, Tiles, d[0], nullptr, a.first(), b.first(), false, Adds});
 }
 
 }  // namespace tq::cuda::ptx

@@ -48,12 +48,23 @@ __device__ Eight load_eight(const void* data, int64_t index) {
   }
 }
 
-// Likewise, for a 16-bit type.
+__device__ inline Eight load_eight(const void* data, DType dtype, int64_t index) {
+  if (dtype == DType::f32) return load_eight<DType::f32>(data, index);
+  return dtype == DType::f16 ? load_eight<DType::f16>(data, index)
+                             : load_eight<DType::bf16>(data, index);
+}
+
 template <DType T>
 __device__ void store_eight(void* data, int64_t index, const Eight& values) {
-  const auto pair = [&](int i) { return ptx::round_pair<T>(values.at[i], values.at[i + 1]); };
-  *reinterpret_cast<uint4*>(static_cast<uint16_t*>(data) + index) = {pair(0), pair(2), pair(4),
-                                                                     pair(6)};
+  Element<T>* first = static_cast<Element<T>*>(data) + index;
+  const float (&v)[8] = values.at;
+  if constexpr (T == DType::f32) {
+    reinterpret_cast<float4*>(first)[0] = {v[0], v[1], v[2], v[3]};
+    reinterpret_cast<float4*>(first)[1] = {v[4], v[5], v[6], v[7]};
+  } else {
+    const auto pair = [&](int i) { return ptx::round_pair<T>(v[i], v[i + 1]); };
+    *reinterpret_cast<uint4*>(first) = {pair(0), pair(2), pair(4), pair(6)};
+  }
 }
 
 }  // namespace tq::cuda

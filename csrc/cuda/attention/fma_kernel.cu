@@ -1,5 +1,5 @@
-// Flash attention in FP32 on the FMA units: for FP32 queries, which tensor cores would round, and
-// for heads too large for their kernel.
+// Flash attention in FP32 on the FMA units: for a query whose type the card's tensor cores lack,
+// and where no other kernel fits its shared memory.
 //
 // A block takes 16 rows, four in each warp, and 32 keys a step, 128 columns at a time. For the
 // logits a lane has one key; for the output it has four columns of every 128.
@@ -10,11 +10,13 @@
 namespace tq::cuda::attention {
 namespace {
 
-constexpr int kWarpRows = kFp32Rows * kWarpSize / kFp32Threads;
-constexpr int kStride = kFp32Columns + 4;
-constexpr int kSlabs = ceil_div(kMaxHeadDim, kFp32Columns);
-static_assert(kWarpRows == 4 && kFp32Keys == kWarpSize &&
-              kFp32Columns / kKvBlock * kWarpSize == kFp32Threads);
+constexpr int kRows = kTilings[kFmaTiling].rows(), kKeys = kTilings[kFmaTiling].keys();
+constexpr int kThreads = kTilings[kFmaTiling].threads();
+constexpr int kWarpRows = kRows * kWarpSize / kThreads;
+constexpr int kStride = kFmaColumns + 4;
+constexpr int kSlabs = ceil_div(kMaxHeadDim, kFmaColumns);
+static_assert(kWarpRows == 4 && kKeys == kWarpSize &&
+              kFmaColumns / kKvBlock * kWarpSize == kThreads);
 
 __device__ int lane() { return threadIdx.x % kWarpSize; }
 __device__ int warp() { return threadIdx.x / kWarpSize; }
@@ -34,7 +36,7 @@ __device__ void load_slab(const Arguments& a, const RowFormat& format, const uin
   float4* target =
       shared_at<float4>(a.layout.key.tile + 4 * (lane() * kStride + warp() * kKvBlock));
   ptx::sync_block();  // the slab before is no longer read
-  decode_run(format, row, slab * kFp32Columns / kKvBlock + warp(),
+  decode_run(format, row, slab * kFmaColumns / kKvBlock + warp(),
              [&](int eight, const float (&n)[8]) {
                target[2 * eight] = {n[0], n[1], n[2], n[3]};
                target[2 * eight + 1] = {n[4], n[5], n[6], n[7]};
@@ -46,11 +48,11 @@ __device__ void multiply_keys(float (&logits)[kWarpRows], const Arguments& a,
                               const uint8_t* key_row) {
   const int fours = round_up(a.key.dim, kKvBlock) / 4;
   const float4* key = shared_at<float4>(a.layout.key.tile + 4 * lane() * kStride);
-  for (int first = 0; first < fours; first += kFp32Columns / 4) {
-    load_slab(a, a.key_format, key_row, first / (kFp32Columns / 4));
+  for (int first = 0; first < fours; first += kFmaColumns / 4) {
+    load_slab(a, a.key_format, key_row, first / (kFmaColumns / 4));
     const float4* queries = shared_at<float4>(0) + warp() * kWarpRows * fours + first;
 #pragma unroll 4
-    for (int i = 0; i < min(kFp32Columns / 4, fours - first); ++i) {
+    for (int i = 0; i < min(kFmaColumns / 4, fours - first); ++i) {
 #pragma unroll
       for (int row = 0; row < kWarpRows; ++row) {
         const float4 q = queries[row * fours + i], k = key[i];
@@ -63,7 +65,7 @@ __device__ void multiply_keys(float (&logits)[kWarpRows], const Arguments& a,
 // A weight of zero is skipped, since a hidden value may be NaN.
 __device__ void add_values(float4 (&sums)[kWarpRows], const Arguments& a, const float4* weights) {
 #pragma unroll 4
-  for (int key = 0; key < kFp32Keys; ++key) {
+  for (int key = 0; key < kKeys; ++key) {
     const float4 v = shared_at<float4>(a.layout.value.tile + 4 * key * kStride)[lane()],
                  four = weights[key];
     const float w[kWarpRows] = {four.x, four.y, four.z, four.w};
@@ -79,14 +81,14 @@ __device__ void add_values(float4 (&sums)[kWarpRows], const Arguments& a, const 
 
 // Slabs is 1 for the usual values, whose kernel then needs far fewer registers.
 template <int Slabs>
-__global__ void __launch_bounds__(kFp32Threads, Slabs == 1 ? 3 : 2)
-    fp32_attention_kernel(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kThreads, Slabs == 1 ? 3 : 2)
+    fma_attention_kernel(const __grid_constant__ Arguments a) {
   follow_earlier_kernels();
-  const Work work(a, kFp32Rows, kFp32Keys);
+  const Work work(a, kRows, kKeys);
   if (work.rows <= 0) return;
   Merger(a, work).prepare();
   load_queries(a, work);
-  float4* weights = shared_at<float4>(a.layout.bias) + warp() * kFp32Keys;
+  float4* weights = shared_at<float4>(a.layout.bias) + warp() * kKeys;
   Row rows[kWarpRows];
   float offsets[kWarpRows];
 #pragma unroll
@@ -97,7 +99,7 @@ __global__ void __launch_bounds__(kFp32Threads, Slabs == 1 ? 3 : 2)
 
   Softmax softmax[kWarpRows];
   float4 sums[Slabs][kWarpRows] = {};
-  for (int key = work.first_key + lane(); key - lane() < work.end_key; key += kFp32Keys) {
+  for (int key = work.first_key + lane(); key - lane() < work.end_key; key += kKeys) {
     const uint8_t *key_row, *value_row;
     work.locate(a, key, key_row, value_row);
     float logits[kWarpRows] = {};
@@ -119,7 +121,7 @@ __global__ void __launch_bounds__(kFp32Threads, Slabs == 1 ? 3 : 2)
     weights[lane()] = {logits[0], logits[1], logits[2], logits[3]};
 #pragma unroll
     for (int slab = 0; slab < Slabs; ++slab) {
-      if (slab * kFp32Columns >= a.value.dim) break;
+      if (slab * kFmaColumns >= a.value.dim) break;
       load_slab(a, a.value_format, value_row, slab);
       add_values(sums[slab], a, weights);
     }
@@ -132,8 +134,8 @@ __global__ void __launch_bounds__(kFp32Threads, Slabs == 1 ? 3 : 2)
 #pragma unroll
     for (int slab = 0; slab < Slabs; ++slab) {
       const float4 s = sums[slab][row];
-      output.store(slab * kFp32Columns + 4 * lane(), {s.x, s.y});
-      output.store(slab * kFp32Columns + 4 * lane() + 2, {s.z, s.w});
+      output.store(slab * kFmaColumns + 4 * lane(), {s.x, s.y});
+      output.store(slab * kFmaColumns + 4 * lane() + 2, {s.z, s.w});
     }
   }
   Merger(a, work).merge();
@@ -141,9 +143,9 @@ __global__ void __launch_bounds__(kFp32Threads, Slabs == 1 ? 3 : 2)
 
 }  // namespace
 
-void launch_fp32_attention(const Queue& queue, const Grid& grid, const Arguments& a) {
-  if (a.value.dim <= kFp32Columns) return launch<fp32_attention_kernel<1>>(queue, grid, a);
-  launch<fp32_attention_kernel<kSlabs>>(queue, grid, a);
+void launch_fma_attention(const Queue& queue, const Grid& grid, const Arguments& a) {
+  if (a.value.dim <= kFmaColumns) return launch<fma_attention_kernel<1>>(queue, grid, a);
+  launch<fma_attention_kernel<kSlabs>>(queue, grid, a);
 }
 
 }  // namespace tq::cuda::attention
