@@ -1,5 +1,6 @@
 """The use of torch.cuda in recording a graph: on a GPU, and against a stand-in that has its API."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -43,6 +44,24 @@ def test_a_failed_capture_keeps_the_result_and_gives_the_generator_back(cuda):
     generator = cuda.default_generators[0]
     generator.graphsafe_set_state.assert_called_with(generator.graphsafe_get_state())
     assert caught.value.result == "right" and not graphs._capturing.locked()
+
+
+class OutOfMemoryError(RuntimeError):
+    pass
+
+
+def test_a_capture_that_lacks_memory_gets_the_allocators_cache_or_is_given_up(cuda):
+    graphs.torch.OutOfMemoryError = full = OutOfMemoryError
+    first, replay = graphs.record(mock.Mock(side_effect=[1, full(), 2]), DEVICE)
+    assert (first, replay(), cuda.empty_cache.call_count) == (1, 2, 1)
+    with pytest.raises(graphs.NotRecordable) as caught:
+        graphs.record(mock.Mock(side_effect=["right", full(), full()]), DEVICE)
+    assert caught.value.result == "right"
+
+
+def test_no_garbage_is_collected_during_a_capture(cuda):
+    first, replay = graphs.record(gc.isenabled, DEVICE)
+    assert (first, replay(), gc.isenabled()) == (True, False, True)
 
 
 @needs_cuda

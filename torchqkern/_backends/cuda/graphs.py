@@ -3,10 +3,12 @@
 torch.cuda.graph would wait for the device and empty the allocator's cache each time.
 """
 
+import gc
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -23,10 +25,22 @@ class NotRecordable(Exception):
         self.result = result
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A graph that is destroyed during a capture, as garbage may be, can make that fail."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _capture(run: Run, device: torch.device, pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
     """On the current stream."""
     graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[device.index]
-    with _capturing:
+    with _capturing, _no_collection():
         # Up to torch 2.11 at least, the generator that a capture begins with refuses all sampling
         # outside it: in other threads, and for good if the capture fails. So it gets a copy.
         shared = generator.graphsafe_get_state()
@@ -55,6 +69,13 @@ class _Lane:
             # A pool lasts as long as some graph that has it.
             self.keeper, _ = _capture(lambda: torch.zeros(1, device=device), device, None)
 
+    def capture(self, run: Run, device: torch.device) -> tuple[torch.cuda.CUDAGraph, Any]:
+        """A capture can neither use nor free the allocator's cache, which a prompt may fill."""
+        with suppress(torch.OutOfMemoryError):
+            return _capture(run, device, self.keeper.pool())
+        torch.cuda.empty_cache()
+        return _capture(run, device, self.keeper.pool())
+
 
 _idle: defaultdict[torch.device, list[_Lane]] = defaultdict(list)
 
@@ -80,9 +101,7 @@ def record(run: Run, device: torch.device) -> tuple[Any, Run]:
             with torch.cuda.stream(lane.stream):
                 first = run()
                 try:
-                    graph, result = _capture(run, device, lane.keeper.pool())
-                except torch.OutOfMemoryError:
-                    raise
+                    graph, result = lane.capture(run, device)
                 except RuntimeError as error:
                     raise NotRecordable(str(error).partition("\n")[0], first) from error
         finally:
