@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from gguf_files import MODELS, small_model
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PrefixTuningConfig, get_peft_model
 from recording import RecordedGraph
 from support import assert_near, assert_same, every_dtype
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -182,6 +182,74 @@ def test_an_adapter_runs_in_the_graph_and_its_settings_are_followed(change, reco
     models = [(torch.manual_seed(0), get_peft_model(m, LORA).eval())[1] for m in pair()]
     assert_alike(*(generate(m, **changing(m, change)) for m in models))
     assert len(recordings) == 2
+
+
+def test_prefix_tuning_brings_its_own_cache_and_nothing_is_compiled(recordings, monkeypatch):
+    monkeypatch.delattr(torch, "compile")
+    config = PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    models = [(torch.manual_seed(0), get_peft_model(m, config).eval())[1] for m in pair()]
+    assert_alike(*(generate(m, **PADDED) for m in models))
+
+
+def test_dropout_that_is_on_is_not_recorded(recordings):
+    tuned = get_peft_model(pair()[1], LoraConfig(target_modules=["v_proj"], lora_dropout=0.1))
+    tuned.eval().get_decoder().layers[0].self_attn.v_proj.train()
+    with pytest.warns(UserWarning, match="lora_dropout.default is in training mode"):
+        generate(tuned)
+    assert not recordings
+
+
+@pytest.mark.parametrize("removed", [1, 2])
+def test_a_model_that_has_lost_a_layer_generates(removed, recordings):
+    stock, fast = pair(num_hidden_layers=3)
+    del stock.model.layers[removed], fast.model.layers[removed]
+    assert_alike(generate(fast), generate(stock))
+
+
+def test_a_cache_with_a_layer_unused_is_not_recorded(recordings):
+    stock, fast = pair(num_hidden_layers=3)
+    del stock.model.layers[1], fast.model.layers[1]
+    with pytest.warns(UserWarning, match="leaves a layer of the cache unused"):
+        assert_alike(generate(fast, cache=QuantCache(fast.config, "f32", "f32")), generate(stock))
+
+
+def interrupt(model, cache):
+    """Gives the tokens so far, and the exception, which a notebook keeps with its frames."""
+
+    def process(ids, scores):
+        if ids.shape[1] == 13:
+            raise KeyboardInterrupt(torch.cat([ids, IDS[:, :1]], 1).tolist())
+        return scores
+
+    try:
+        generate(model, cache=cache, logits_processor=[process])
+    except KeyboardInterrupt as error:
+        return torch.tensor(error.args[0]), [error]
+
+
+def test_the_end_of_an_interrupted_call_leaves_the_next_its_graph(recordings, monkeypatch):
+    monkeypatch.delattr(torch, "compile")
+    stock, fast = pair()
+    ids, kept = interrupt(fast, cache := QuantCache(fast.config, "f32", "f32"))
+    recordings.replays = 0
+
+    def forget(ids, scores):
+        if kept:
+            kept.clear()
+            gc.collect()
+        return scores
+
+    assert_alike(generate(fast, ids, cache=cache, logits_processor=[forget]), generate(stock, ids))
+    assert recordings.replays >= TOKENS - 2 and cache.replay is None
+
+
+@torch.no_grad()
+def test_a_cache_goes_on_outside_the_inference_mode_that_was_interrupted(recordings):
+    stock, fast = pair()
+    with torch.inference_mode():
+        ids, _kept = interrupt(fast, cache := QuantCache(fast.config, "f32", "f32"))
+    logits = fast(ids[:, 13:], cache=cache).logits
+    assert_near(logits, stock(ids).logits[:, 13:], slack=10)
 
 
 def test_what_a_graph_cannot_give_takes_the_layers(recordings):

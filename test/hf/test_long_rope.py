@@ -78,6 +78,40 @@ def test_a_call_that_cannot_fill_the_cache_again_is_refused():
         generate(model, input_ids=IDS, cache=QuantCache(model.config), prefill_chunk_size=8)
 
 
+@pytest.mark.parametrize("architecture", ["phi3", "llama"])
+@pytest.mark.parametrize("is_right", [False, True])
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_an_assistants_drafts_stop_at_the_switch(architecture, is_right, do_sample):
+    model = long_model(architecture)
+    optimize_(model)
+    assistant = copy.deepcopy(model) if is_right else long_model(architecture)
+    assistant.generation_config.update(assistant_confidence_threshold=0.0, num_assistant_tokens=4)
+    result = generate(model, input_ids=IDS[:1, :10], assistant_model=assistant, do_sample=do_sample)
+    expected = [model(result.sequences[:, :end]).logits[:, -1] for end in range(10, 22)]
+    assert_near(torch.stack(result.logits), torch.stack(expected), slack=10)
+
+
+@pytest.mark.parametrize("implementation", [None, "dynamic"])
+def test_generate_fills_a_cache_again_that_was_cropped_back_over_the_switch(implementation):
+    model = long_model()
+    optimize_(model)
+    cache = generate(model, input_ids=IDS[:, :10], cache_implementation=implementation).cache
+    cache.crop(-12)
+    result, expected = (generate(model, input_ids=IDS[:, :10], cache=c) for c in (cache, None))
+    assert_near(torch.stack(result.logits), torch.stack(expected.logits), slack=10)
+
+
+def test_a_direct_call_on_such_a_cache_is_refused():
+    model = long_model()
+    model(IDS, cache=(cache := QuantCache(model.config)))
+    cache.crop(-30)
+    with pytest.raises(RuntimeError, match="once that passes 16 tokens"):
+        model(IDS[:, 10:11], cache=cache)
+    cache.reset()
+    model(IDS[:, :10], cache=cache)
+    model(IDS[:, 10:11], cache=cache)
+
+
 def dynamic_model():
     rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
     model = tiny_model(rope_parameters=rope, max_position_embeddings=SWITCH)

@@ -153,6 +153,8 @@ class QuantCache(Cache):
     stand for q8_0 and q4_0. `rotate` is KVCache's.
     """
 
+    max_cache_len = -1  # no limit; peft's prefix tuning asks all but a DynamicCache
+
     def __init__(
         self,
         config: PreTrainedConfig,
@@ -209,7 +211,7 @@ class QuantCache(Cache):
         if not is_compiling():
             self._check_whole()
             if self.rope is not None:
-                self.rope.check(super().get_seq_length(layer_idx), query_length)
+                self.rope.check(self, super().get_seq_length(layer_idx), query_length)
         return super().get_mask_sizes(query_length, layer_idx)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:  # type: ignore[override]

@@ -9,15 +9,22 @@ from torchqkern._formats import KV_DTYPES
 from torchqkern.hf import _long_rope
 from torchqkern.hf._attention import NAME
 from torchqkern.hf._cache import QuantCache
-from torchqkern.hf._replay import DecoderForward, arm
+from torchqkern.hf._replay import DecoderForward, Replay, arm
 from torchqkern.nn._override import Override
 
 _FORMATS = {dtype: format for format, dtype in KV_DTYPES.items()}
 
 
-def _disarm(cache: "weakref.ref[QuantCache]") -> None:
-    if (alive := cache()) is not None:
+def _disarm(cache: "weakref.ref[QuantCache]", replay: "weakref.ref[Replay]") -> None:
+    """An interrupted call ends with its traceback, which may be during a later call."""
+    if (alive := cache()) is not None and alive.replay is replay():
         alive.replay = None
+
+
+def _fills(model: Any, cache: Any) -> bool:
+    """A QuantCache would take a pruned model's unused layers for an interrupted call."""
+    indices = {vars(module).get("layer_idx") for module in model.modules()}
+    return indices.issuperset(range(len(cache.layers)))
 
 
 class _PrepareCache(Override):
@@ -29,22 +36,20 @@ class _PrepareCache(Override):
         result = self.original(config, inputs, *args, **options)
         is_default = given is None and config.cache_implementation is None
         is_ours = model.config._attn_implementation == NAME and model.dtype in _FORMATS
-        if is_default and is_ours and type(inputs.get("cache")) is DynamicCache:
+        made = inputs.get("cache")
+        if is_default and is_ours and type(made) is DynamicCache and _fills(model, made):
             inputs["cache"] = QuantCache(model.config, *[_FORMATS[model.dtype]] * 2)
             if config.is_assistant:
                 inputs["cache"].activate_past_recording()
         # An assistant is called for a few tokens at a time, with a cache that no user sees.
         cache: Any = inputs.get("cache")
         until = 0 if config.is_assistant else config.max_length
+        if type(cache) is QuantCache and not config.is_assistant:
+            cache.replay = None  # which an interrupted call may have left
         is_armed = not config.disable_compile and arm(cache, model.device, until)
         if is_armed and not config.is_assistant:  # the graph holds the weights, so it ends with us
-            weakref.finalize(config, _disarm, weakref.ref(cache))
+            weakref.finalize(config, _disarm, weakref.ref(cache), weakref.ref(cache.replay))
         return result
-
-
-def _is_replayed(inputs: dict[str, Any]) -> bool:
-    cache = inputs.get("cache")
-    return type(cache) is QuantCache and cache.replay is not None
 
 
 class _IsCompiled(Override):
@@ -53,7 +58,9 @@ class _IsCompiled(Override):
     name = "_valid_auto_compile_criteria"
 
     def __call__(self, inputs: dict[str, Any], config: Any) -> bool:
-        return bool(self.original(inputs, config)) or _is_replayed(inputs)
+        cache = inputs.get("cache")
+        is_replayed = type(cache) is QuantCache and cache.replay is not None
+        return bool(self.original(inputs, config)) or is_replayed
 
 
 class _CompiledCall(Override):
@@ -63,7 +70,9 @@ class _CompiledCall(Override):
         model = self.owner()
 
         def call(*args: Any, **inputs: Any) -> Any:
-            forward = model if _is_replayed(inputs) else self.original(*config, **named)
+            # Ours, or one that was put in its place since, as prefix tuning does.
+            is_eager = not getattr(inputs.get("cache"), "is_compileable", True)
+            forward = model if is_eager else self.original(*config, **named)
             return forward(*args, **inputs)
 
         return call

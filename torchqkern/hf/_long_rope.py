@@ -1,8 +1,8 @@
 """Keeps a cache right under a RoPE that depends on the sequence's length.
 
 LongRoPE turns all positions by its short factors up to the original context, and all by its long
-ones past it. What was cached before that switch is of no use after it. transformers notices this
-in Phi-3's `generate` alone, and then drops the cache that it was given for one of its own.
+ones past it. What was cached on one side of that switch is of no use on the other. transformers
+notices this in Phi-3's `generate` alone, and then drops the cache that it was given for its own.
 """
 
 from collections.abc import Iterator
@@ -44,6 +44,11 @@ def _stale(switch: int) -> RuntimeError:
     )
 
 
+def _is_stale(cache: Any, switch: int, end: int, count: int) -> bool:
+    """For `count` positions up to `end`, in a cache that has some. A crop can take it back."""
+    return end - count <= switch if end > switch else getattr(cache, "_has_long_rope", False)
+
+
 class Guard:
     """A QuantCache's: it refuses a call across the switch that nobody has seen to."""
 
@@ -55,10 +60,13 @@ class Guard:
     def of(config: Any) -> "Guard | None":
         return Guard(switch_of(config)) if _is_concerned(config) else None
 
-    def check(self, length: int, more: int) -> None:
-        is_crossed = self.switch is not None and 0 < length <= self.switch < length + more
-        if is_crossed and self.cleared_for != length + more:
-            raise _stale(self.switch or 0)
+    def check(self, cache: Any, length: int, more: int) -> None:
+        end = length + more
+        if self.switch is None or self.cleared_for == end:
+            return
+        if length and _is_stale(cache, self.switch, end, more):
+            raise _stale(self.switch)
+        self.cleared_for, cache._has_long_rope = None, end > self.switch
 
 
 def _clear_for(cache: Any, length: int) -> None:
@@ -78,7 +86,8 @@ class _Prepare(Override):
             return self.original(input_ids, **options)
         past = int(cache.get_seq_length())
         count = options.get("next_sequence_length") or input_ids.shape[1]
-        if switch is not None and past and _crosses(switch, past, count, options):
+        end = 0 if switch is None else _end(past + count, options)
+        if switch is not None and past and _is_stale(cache, switch, end, count):
             whole, prompt = input_ids, options.get("inputs_embeds")
             if prompt is not None:
                 whole = torch.cat([prompt, model.get_input_embeddings()(input_ids)], 1)
@@ -87,23 +96,48 @@ class _Prepare(Override):
                 raise _stale(switch)
             cache.reset()
             options["next_sequence_length"] = None
+        cache._has_long_rope = end > (switch or 0)
         _clear_for(cache, past + count)
         if cache.is_compileable:  # for which it makes the masks
             return self.original(input_ids, cache=cache, **options)
         return self.original(input_ids, **options) | {"cache": cache}
 
 
-def _crosses(switch: int, past: int, count: int, options: dict[str, Any]) -> bool:
+def _end(length: int, options: dict[str, Any]) -> int:
     """RoPE goes by the largest position, which padding can hold back."""
     positions = options.get("position_ids")
-    end = past + count if positions is None else int(positions[..., -1].max()) + 1
-    return end - count <= switch < end
+    return length if positions is None else int(positions[..., -1].max()) + 1
+
+
+class _Drafts(Override):
+    """One call checks a whole draft, and has one set of factors, so a draft ends at the switch."""
+
+    name = "get_candidates"
+    switch: int
+
+    def __call__(self, input_ids: Tensor, *args: Any, **options: Any) -> Any:
+        ids, logits = self.original(input_ids, *args, **options)
+        room = self.switch - input_ids.shape[1]
+        if room < 0:
+            return ids, logits
+        return ids[:, : self.switch], logits[:, :room] if room and logits is not None else None
+
+
+class _Drafter(Override):
+    name = "_get_candidate_generator"
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        drafter, switch = self.original(*args, **options), switch_of(self.owner().config)
+        if switch is not None and _Drafts.install(drafter):
+            drafter.get_candidates.switch = switch
+        return drafter
 
 
 def follow(model: Any) -> None:
     """Makes a model's `generate` right across the switch, with whatever cache. Ignores all else."""
     if isinstance(model, GenerationMixin) and _is_concerned(model.config):  # type: ignore[attr-defined]
         _Prepare.install(model)
+        _Drafter.install(model)
 
 
 @contextmanager

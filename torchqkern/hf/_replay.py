@@ -41,6 +41,7 @@ class _Recording:
         undo_to = cache.quant_layers[0].undo_to
         return (
             is_padded == self.is_padded
+            and self.tokens.is_inference() == torch.is_inference_mode_enabled()
             and [layer.rows for layer in cache.quant_layers] == self.rows
             and all(step.fits(undo_to) for step in self.steps)
         )
@@ -122,7 +123,9 @@ class Replay:
         self._recording = self._snapshot = None
         record = recorder_for(tokens.device)
         assert record is not None
-        if (reason := obstacle(model)) is None:
+        is_whole = all(layer.rows is not None for layer in cache.quant_layers)
+        reason = obstacle(model) if is_whole else "it leaves a layer of the cache unused"
+        if reason is None:
             recording = _Recording(cache, tokens.device, rest[0] is not None, self.until)
             recording.plan(tokens, *rest)
             try:

@@ -37,7 +37,8 @@ def _own_obstacle(module: nn.Module, is_root: bool) -> str | None:
         return f"is a {type(module).__name__}"
     if is_experts(module) and not isinstance(module, QuantExperts):
         return "holds experts in floating point"
-    return "is in training mode" if is_root and module.training else None
+    is_random = is_root or (isinstance(module, nn.Dropout) and module.p > 0)
+    return "is in training mode" if is_random and module.training else None
 
 
 def obstacle(model: Any) -> str | None:
