@@ -6,7 +6,7 @@ RESULTS ?= results
 SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --tool $(1) \
 	$(GPU_PYTHON) test/gpu/sanitizer_workload.py
 
-.PHONY: gpu gpu-build gpu-check gpu-sanitize gpu-bench
+.PHONY: gpu gpu-build gpu-check gpu-sanitize gpu-bench gpu-plans
 
 gpu: gpu-build gpu-check gpu-sanitize gpu-bench ## on a GPU machine: build, check, sanitize, time
 
@@ -26,7 +26,13 @@ gpu-sanitize:
 gpu-bench:
 	$(GPU_PYTHON) -m benchmarks.cuda_linear --json $(RESULTS)/cuda_linear.json
 	$(GPU_PYTHON) -m benchmarks.cuda_linear --format q4_k --dtypes bf16 --json $(RESULTS)/cuda_q4_k.json
+	$(GPU_PYTHON) -m benchmarks.cuda_linear --format q6_k --dtypes bf16 --tokens 1 16
+	$(GPU_PYTHON) -m benchmarks.cuda_linear --format q8_0 --dtypes bf16 --tokens 1 16
 	$(GPU_PYTHON) -m benchmarks.cuda_moe --json $(RESULTS)/cuda_moe.json
 	$(GPU_PYTHON) -m benchmarks.cuda_attention --json $(RESULTS)/cuda_attention.json
 	$(GPU_PYTHON) -m benchmarks.cuda_models $(if $(LLAMA_BENCH),--llama-bench $(LLAMA_BENCH)) \
 		--json $(RESULTS)/cuda_models.json
+
+gpu-plans:
+	$(GPU_PYTHON) -m benchmarks.cuda_plans --format fp6 --json test/data/plans/fp6.json
+	$(GPU_PYTHON) -m benchmarks.cuda_plans --format q4_k --json test/data/plans/q4_k.json

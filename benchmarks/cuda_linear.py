@@ -7,7 +7,9 @@ from benchmarks.cuda_timing import DTYPES, ROUNDS, Graph, Layer
 from benchmarks.report import Report
 from benchmarks.timing import check
 from torchqkern._backends import cuda
-from torchqkern.cli._check import error_bound
+from torchqkern.cli._check.measures import product_bound
+
+DECODE_TOKENS = 8  # the most that the decode kernel takes
 
 
 def measure(layer: Layer, tokens: int, dtypes: list[str], apart: bool) -> dict[str, float]:
@@ -17,15 +19,19 @@ def measure(layer: Layer, tokens: int, dtypes: list[str], apart: bool) -> dict[s
     for dtype in dtypes:
         x = torch.randn(tokens, layer.columns, device="cuda", dtype=DTYPES[dtype])
         expected = (x.double() @ layer.values.double().T).float()
-        bound = error_bound(x.dtype, "float")
+        bound = product_bound(x.dtype, "float", x.device)
         # cuBLAS has its weights rounded to 16 bits as well.
         contenders = {
             dtype: (layer.ours(x), bound),
             f"cuBLAS {dtype}": (layer.cublas(x), 2 * bound),
+            f"expanded {dtype}": (layer.expanded(x), 2 * bound),
         }
         for name, (calls, tolerance) in contenders.items():
             graphs[name] = Graph(calls, between)
             check(name, torch.as_tensor(graphs[name].result), expected, tolerance)
+        grad = torch.randn_like(expected, dtype=x.dtype)
+        backward = graphs[f"backward {dtype}"] = Graph(layer.backward(grad), between)
+        check("backward", torch.as_tensor(backward.result), grad.float() @ layer.values, bound)
     times = cuda_timing.race(graphs, ROUNDS)
     row = {f"{name} us": 1e6 * time.seconds for name, time in times.items()}
     row |= {f"{dtype} ratio": row[f"cuBLAS {dtype} us"] / row[f"{dtype} us"] for dtype in dtypes}
@@ -46,6 +52,7 @@ def main() -> None:
     columns = {"layer": "", "M": "d", "plan": ""}
     for dtype in options.dtypes:
         columns |= {f"{dtype} us": ".1f", f"cuBLAS {dtype} us": ".1f", f"{dtype} ratio": ".2f"}
+        columns |= {f"expanded {dtype} us": ".1f", f"backward {dtype} us": ".1f"}
     columns |= {"of ceiling": ".0%", "spread": ".0%"}
     report = Report(setting | {"apart": options.apart}, columns, options.json)
 
@@ -57,10 +64,12 @@ def main() -> None:
             flop = 2 * tokens * layer.rows * layer.columns
             floor_us = 1e6 * ceilings.floor(layer.weight.nbytes, flop)
             share = floor_us / figures[f"{options.dtypes[0]} us"]
-            plan = cuda.hooks().plans(0, *shape, tokens)[0] if options.dtypes != ["f32"] else "fp32"
-            report.add(
-                {"layer": name, "M": tokens, "plan": str(plan), **figures, "of ceiling": share}
-            )
+            if options.dtypes[0] == "f32":
+                plan = str(cuda.hooks().plans(0, *shape, 2 * tokens, "exact")[0])
+            else:
+                tiled = cuda.hooks().plans(0, *shape, tokens)[0]
+                plan = "decode" if tokens <= DECODE_TOKENS else str(tiled)
+            report.add({"layer": name, "M": tokens, "plan": plan, **figures, "of ceiling": share})
             torch.cuda.empty_cache()  # each graph has a memory pool of its own
 
 

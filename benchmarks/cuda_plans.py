@@ -1,8 +1,8 @@
-"""Times a GPU's possible plans beside the planner's choice, to tune csrc/cuda/linear/plan.cpp."""
+"""Times a GPU's possible plans beside the planner's choice, and fits its constants to them."""
 
 import torch
 
-from benchmarks import cuda_timing
+from benchmarks import cuda_timing, plan_model
 from benchmarks.cuda_timing import Graph, Layer
 from benchmarks.report import Report
 from benchmarks.timing import check
@@ -22,7 +22,9 @@ def is_plausible(plan: MatmulPlan, tokens: int, rows: int) -> bool:
 
 
 def main() -> None:
-    options = cuda_timing.parser(__doc__).parse_args()
+    parser = cuda_timing.parser(__doc__)
+    parser.set_defaults(tokens=[16, 32, 64, 128, 512, 2048])  # fewer take the decode kernel
+    options = parser.parse_args()
     report = Report(cuda_timing.setting(options.format), COLUMNS, options.json)
     hooks = cuda.hooks()
     for name in options.layers:
@@ -30,7 +32,8 @@ def main() -> None:
         for tokens in options.tokens:
             x = torch.randn(tokens, layer.columns, device="cuda", dtype=torch.float16)
             expected = x.float() @ layer.values.T
-            chosen, plans = hooks.plans(0, layer.weight.format, layer.rows, layer.columns, tokens)
+            job = layer.weight.format, layer.rows, layer.columns, tokens
+            chosen, plans = hooks.plans(0, *job)
             times = {}
             for plan in plans:
                 if plan == chosen or is_plausible(plan, tokens, layer.rows):
@@ -49,10 +52,19 @@ def main() -> None:
                     "best": str(best),
                     "best us": times[best],
                     "lost": times[chosen] / times[best] - 1,
+                    "job": job,
                     "plans": [[plan.tiling, plan.splits, us] for plan, us in times.items()],
                 }
             )
             torch.cuda.empty_cache()  # each graph has a memory pool of its own
+
+    fitted = plan_model.fit(hooks, report.rows)
+    for name, costs in [("built in", hooks.costs()), ("fitted", fitted)]:
+        lost = plan_model.losses(hooks, report.rows, costs)
+        print(
+            f"\n{name}: loses {sum(lost) / len(lost):.1%} on average, and {max(lost):.1%} at most"
+        )
+        print(", ".join(f"{key} {value:.3g}" for key, value in costs.items()))
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--format", default="fp6")
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 16, 32, 128, 2048])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 16, 32, 128, 512, 2048])
     parser.add_argument("--json", type=Path, help="where to write every figure")
     return parser
 
@@ -62,6 +62,14 @@ class Layer:
 
     def ours(self, x: torch.Tensor) -> Calls:
         return [partial(tq.linear, x, weight) for weight in self.copies]
+
+    def expanded(self, x: torch.Tensor) -> Calls:
+        """Dequantizes the weight in each call, and gives it to cuBLAS."""
+        return [partial(lambda w: F.linear(x, w.dequantize(x.dtype)), w) for w in self.copies]
+
+    def backward(self, grad: torch.Tensor) -> Calls:
+        op = torch.ops.torchqkern._linear_backward
+        return [partial(op, grad, w._packed, w._scales, *w._description, None) for w in self.copies]
 
     def cublas(self, x: torch.Tensor) -> Calls:
         if x.dtype not in self._float_copies:

@@ -93,7 +93,7 @@ def variations(value):
     """Arguments of the same kind as `value`: most are wrong, and some are not."""
     if isinstance(value, torch.Tensor):
         yield from (value.to(t) for t in (torch.int8, torch.bfloat16, torch.int32, torch.bool))
-        yield from (value[None], value[0], value.new_ones(()), value[:1].expand(value.shape))
+        yield from (value[None], *value[:1], value.new_ones(()), value[:1].expand(value.shape))
         yield value.transpose(0, -1).contiguous().transpose(0, -1)
         for dim in range(value.dim()):
             yield value.narrow(dim, 0, max(value.shape[dim] - 1, 0))

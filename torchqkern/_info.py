@@ -21,10 +21,9 @@ CHECKED_ON = {
     },
     "cuda": {
         "compute capability 9.0": (
-            "1,810 device tests and some timings of commit 1248abb, on an H200. Later changes "
-            "have run under emulation only, and are not timed: the fused layers' kernels, the "
-            "graph that generate replays, experts on the CPU in a stream or graph, and attention's "
-            "key mask, logit offsets and decode in one launch."
+            "1,810 device tests of commit 1248abb, on an H200. The matmul and attention kernels "
+            "have since been rewritten. They, the fused layers, the graph that generate replays "
+            "and experts on the CPU in a stream have run under emulation only, and are not timed."
         ),
         "7.5 to 8.9, 10.0 to 12.0": "Compiled with nvcc and emulated only.",
     },

@@ -175,7 +175,7 @@ __global__ void copy_box_probe(const __grid_constant__ Probe p) {
     ptx::init_barrier(barrier, 1);
     ptx::fence_for_async_units();
     ptx::arrive_expecting(barrier, kBoxBytes);
-    ptx::copy_box(box, &p.map, barrier, 16, 3, 2, 1);
+    ptx::copy_box(box, &p.map, barrier, 16, 1, 0, 1);
   }
   ptx::sync_block();
   ptx::wait_for_phase(barrier, 0);
@@ -302,9 +302,9 @@ bool run_probe(const Queue& queue, std::string_view name, const uint32_t* input,
     if (entry.name != name) continue;
     if (queue.device.level < entry.level) return false;
     Probe probe{{}, input, output};
-    if (entry.level == Level::sm90a) {
+    if (entry.name == "copy_box_4d") {
       probe.map = make_tensor_map(
-          {input, 240, {30, 256}, {3, 48}, {2, 160}, kBoxRows, kSwizzledRowBytes, true});
+          {input, 240, {8, 256}, {2, 2048}, {2, 4096}, kBoxRows, kSwizzledRowBytes, true});
     }
     entry.launch(queue,
                  {entry.blocks, kThreads, kThreads * kSwizzledRowBytes,

@@ -300,7 +300,10 @@ def test_the_check_command_notices_a_dropped_softcap(monkeypatch):
         torch.ops.torchqkern, "attention", lambda *args: op(*args[:8], 0.0, *args[9:])
     )
     results = _check.run(torch.device("cpu"))
-    assert {result.name for result in results if result.failures} == {"attention"}
+    assert {result.name for result in results if result.failures} == {
+        "attention",
+        "attention by head size",
+    }
 
 
 def column(*values, dtype=torch.float32):

@@ -89,7 +89,9 @@ class Paged:
         self.key_mask = torch.rand(len(lengths), width * page) > 0.2
         firsts = torch.tensor(lengths) - torch.tensor(queries) - (window or max(lengths))
         places = torch.arange(width * page)
-        is_seen = self.key_mask & (places < torch.tensor(lengths)[:, None]) & (places > firsts[:, None])
+        is_seen = (
+            self.key_mask & (places < torch.tensor(lengths)[:, None]) & (places > firsts[:, None])
+        )
         is_unseen = ~is_seen.view(-1, page)[table.flatten().argsort()]
         shape = table.numel(), heads[1], page, dim
         self.clean = [stored_rows(torch.randn(shape), format) for format in formats]
@@ -122,7 +124,11 @@ class Gradients(Attention):
 
     def _gradients(self, *inputs):
         options = dict(self.options)
-        leaves = [x.clone().requires_grad_() for x in (*inputs, options.pop("sinks", None)) if x is not None]
+        leaves = [
+            x.clone().requires_grad_()
+            for x in (*inputs, options.pop("sinks", None))
+            if x is not None
+        ]
         sinks = leaves[3] if len(leaves) > 3 else None
         formats = (DTYPE_NAMES[inputs[0].dtype],) * 2
         results = attention(*leaves[:3], formats, sinks=sinks, **options)
@@ -134,7 +140,7 @@ class Gradients(Attention):
             return self._gradients(self.query, *self.cache)
 
     def is_right(self, results):
-        """Against the backward pass in FP32 tiles, which test_sdpa_gradients.py holds to float64."""
+        """Against the pass in FP32 tiles, which test_sdpa_gradients.py holds to float64."""
         expected = self._gradients(*(x.float() for x in (self.query, *self.clean)))
         bound = 2 * torch.finfo(self.query.dtype).eps
         return all(relative_error(*pair) < bound for pair in zip(results, expected, strict=True))

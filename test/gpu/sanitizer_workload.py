@@ -91,8 +91,8 @@ def long_attention(device, halves):
     for dim, dtype in zip((64, 128, 256), cycle(halves), strict=False):
         query = randn(device, dtype, 1, 2, 35, dim).requires_grad_()
         key, value = (randn(device, dtype, 1, 1, 270, dim).requires_grad_() for _ in range(2))
-        mask = torch.arange(270, device=device)[None] != 3
-        value.detach()[:, :, 3] = torch.nan
+        mask = torch.arange(270, device=device)[None] != 32
+        value.detach()[:, :, 32] = torch.nan
         tq.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True).sum().backward()
         for format in ("q8_0", "q4_0", KV_NAMES[dtype]):
             cache = tq.KVCache(1, 1, dim, format, format, device=device)

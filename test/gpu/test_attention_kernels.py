@@ -200,6 +200,9 @@ def test_decoding_in_fp16_keeps_the_range_of_the_blocks(gpu, size, format):
     """Keys beyond FP16, and values whose scales times a weight are below it or near its top."""
     case = Attention(gpu, 1, 200, 64, torch.float16, (format, format), scale=1e-6)
     values = torch.rand(1, 2, 200, 64) * size
-    case.clean[:] = stored_rows(torch.randn(1, 2, 200, 64) * 1e5, format), stored_rows(values, format)
+    case.clean[:] = (
+        stored_rows(torch.randn(1, 2, 200, 64) * 1e5, format),
+        stored_rows(values, format),
+    )
     assert case.is_right(case.run())
     assert gpu.attention_plans()[0].engine == "decode"

@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from matmuls import CUDA_GGML, Matmul, both_halves, is_within, one_per_engine, possible_plans, use_for
+from matmuls import (
+    CUDA_GGML,
+    Matmul,
+    both_halves,
+    is_within,
+    one_per_engine,
+    possible_plans,
+    use_for,
+)
 from support import assert_near, assert_same, every_dtype
 
 from torchqkern._formats import lookup

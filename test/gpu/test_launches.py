@@ -19,7 +19,7 @@ def test_copies_and_torchs_own_kernels_count(emulator, card, kind):
         Launch("hadamard", kind),
         Launch("aten::neg", "torch"),
         Launch("pack", "memset"),
-        Launch("pack", "kernel"),
+        *[Launch("pack", "kernel")] * 2,
     ]
 
 

@@ -1,4 +1,4 @@
-"""What a decode step needs of the kernels around its products: one early launch each, and replays."""
+"""The kernels around a decode step's products: one early launch each, and right in a replay."""
 
 import math
 from contextlib import contextmanager
@@ -69,17 +69,17 @@ def test_the_output_is_rotated_with_and_without_splits(gpu, dtype, dim, rotation
 
 @pytest.mark.parametrize("splits", [16, 17, 33])
 def test_many_splits_merge_in_two_levels(gpu, splits):
-    case = Decoding(gpu, [64 * splits, 200], 8, torch.float32, rotation=8, capacity=1 << 12)
+    case = Decoding(gpu, [128 * splits, 200], 8, torch.float32, rotation=8, capacity=1 << 13)
     assert case.is_right(case.run())
     assert gpu.attention_plans()[0].splits >= splits
 
 
 def test_splits_follow_the_lengths_and_not_the_capacity(gpu):
     """Other splits would round differently."""
-    case = Decoding(gpu, [700, 130], 8, torch.float32, capacity=1 << 14)
+    case = Decoding(gpu, [1400, 130], 8, torch.float32, capacity=1 << 14)
     output, _ = case.run()
     wide = gpu.attention_plans()[0]
-    case.arguments[1:3] = (pool[:, :, :700] for pool in case.arguments[1:3])
+    case.arguments[1:3] = (pool[:, :, :1400] for pool in case.arguments[1:3])
     assert_same(case.run()[0], output)
     assert wide.splits > gpu.attention_plans()[0].splits == 11
     assert not torch.equal(case.run(replace(wide, splits=10))[0], output)

@@ -31,7 +31,7 @@ def test_k_is_split_only_where_the_card_would_idle(emulator, card, format):
     wide, _ = emulator.plans(0, format, 28672, 8192, 2048)
     assert narrow.splits > 1
     assert wide.splits == 1
-    assert wide.engine == ("wgmma" if card == "H100" else "mma")
+    assert wide.engine == ("wgmma" if GPUS[card].level == "sm90a" else "mma")
 
 
 @pytest.mark.parametrize("card", ["T4", "A100", "RTX5090"])
@@ -71,7 +71,9 @@ def test_attention_takes_tensor_cores_and_splits_only_to_decode(emulator, card, 
         )
         assert case.is_right(case.run())
         plan, _ = emulator.attention_plans()
-        lacks_room = dim * (2 if format == "f16" else 1) >= {"RTX4090": 256, "A100": 512}.get(card, 999)
+        lacks_room = dim * (2 if format == "f16" else 1) >= {"RTX4090": 256, "A100": 512}.get(
+            card, 999
+        )
         engine = "decode" if queries == 1 and not lacks_room else "mma"
         is_hoppers = (card, format, queries) == ("H100", "f16", 40)
         assert (plan.engine, plan.dim) == ("wgmma" if is_hoppers else engine, dim)

@@ -88,6 +88,10 @@ def kernels(emulator, card):
     case = Gradients(emulator, 70, 140, 32, torch.float16, heads=(2, 1))
     case.hide_and_poison(torch.arange(140) % 50 > 45)
     yield case, None
+    case = Gradients(emulator, 70, 70, 32, torch.float16, heads=(1, 1), softcap=2)
+    case.options["mask"] = torch.arange(70) != 5
+    case.cache[0][:, :, ::9, 0] = torch.inf  # whose capped logits are finite
+    yield case, None
     for is_poisoned in [False, True] * (card == "H100"):
         formats = "f32" if is_poisoned else "f16", "f16"  # the first is expanded
         case = Attention(emulator, 128, 520, 32, torch.float16, formats, heads=(1, 1))

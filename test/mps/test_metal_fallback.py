@@ -8,7 +8,7 @@ import pytest
 import torch
 from attention_op_support import assert_attends, ops, random_inputs
 from metal_backend import ON_A_MAC, emulated_only
-from redirect import Redirect
+from redirect import Redirect, has_kernel
 from support import assert_near, assert_same, random_weight
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -184,4 +184,6 @@ def test_every_op_that_computes_on_a_device_has_a_kernel():
     names = {s.name for s in torch._C._jit_get_all_schemas() if s.name.startswith("torchqkern::")}
     on_mps = {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, "MPS")}
     assert on_mps == {f"torchqkern::{name}" for name in KERNELS}
-    assert {name for name in names - on_mps if "::_" not in name} == {"torchqkern::quantize"}
+    others = {name for name in names - on_mps if "::_" not in name}
+    lacking = {name for name in others if not has_kernel(name, "CompositeExplicitAutograd")}
+    assert lacking == {"torchqkern::quantize"}

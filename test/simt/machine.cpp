@@ -47,6 +47,7 @@ void fiber_main() {
   while (true) {
     running->kernel();
     require(self().may_touch_global, "a kernel that starts early and never waits");
+    require(self().copies.is_done(), "a thread that ends with a copy in flight");
     Block& block = *self().block;
     if (--block.running == 0) std::ranges::fill(block.storage, kPoison);
     current->finished = true;
@@ -188,6 +189,10 @@ void meet(Barrier& barrier, int threads) {
   if (++barrier.arrived < threads) return wait_for_change(barrier.phase);
   barrier.arrived = 0;
   ++barrier.phase;
+}
+
+bool InFlight::is_done() const {
+  return open.empty() && std::ranges::all_of(committed, [](auto& group) { return group.empty(); });
 }
 
 void InFlight::commit() { committed.push_back(std::exchange(open, {})); }

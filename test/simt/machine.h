@@ -37,6 +37,7 @@ struct InFlight {
   std::vector<std::function<void()>> open;
   std::deque<std::vector<std::function<void()>>> committed;
 
+  bool is_done() const;
   void commit();
   void clear() { open.clear(), committed.clear(); }
   void finish_all_but(size_t groups);

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+from redirect import CUDA_OPS
 from support import (
     assert_near,
     assert_same,
@@ -68,7 +69,7 @@ def samples(format, device, k=256):
         "dequantize": (*weight, *sizes, torch.bfloat16),
         "embedding": (rows, *weight, *sizes, torch.float16),
         "linear": (floats(2, 3, k), *weight, floats(19), *sizes),
-        "_linear_backward": (floats(3, 19), *weight, *sizes),
+        "_linear_backward": (floats(3, 19), *weight, *sizes, None),
         "attention": (query, keys, values, "q4_1", "f32", *mask_and_sinks, *options),
         "_attention_backward": (*backward, "q4_1", "f32", *options, [True, False] + [True] * 4),
         "paged_attention": (randn(3, 4, 64), *pools, *tables, None, 0.1, 2.0, 0),
@@ -77,15 +78,18 @@ def samples(format, device, k=256):
         "kv_read": (values, "f32", torch.bfloat16),
         "hadamard": (floats(3, 96), 32),
         "moe_matmul": (floats(2, k), ids, *stack(19, k), 19, k),
-        "_moe_matmul_backward": (floats(2, 2, 19), ids, *stack(19, k), 19, k),
+        "_moe_matmul_backward": (floats(2, 2, 19), ids, *stack(19, k), 19, k, None),
         "moe_ffn": (floats(2, k), ids, floats(2, 2), *ffn_weights, floats(3, 2 * k), None, k),
     }
 
 
 def test_every_op_has_a_sample():
     names = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("torchqkern::")}
-    assert names >= {f"torchqkern::{name}" for name in samples("q4_0", torch.device("cpu"))}
-    assert len(names) == len(samples("q4_0", torch.device("cpu")))
+    # test_fused.py and test_layer_ops.py run opcheck on the first, and test/gpu has the others.
+    elsewhere = {"fused_linear", "fused_moe_ffn", "add_norm", "rope", "rope_write", "route"}
+    elsewhere |= {"_moe_ffn_on_host", *CUDA_OPS}
+    expected = samples("q4_0", torch.device("cpu")).keys() | elsewhere
+    assert names == {f"torchqkern::{name}" for name in expected}
 
 
 @both_kinds

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
 
 from torchqkern._formats import MAX_HEAD_DIM
-from torchqkern._ops import attention_backward, autograd  # noqa: F401  (defines an op used here)
+from torchqkern._ops import attention_backward, autograd
 from torchqkern._ops.library import ops
 
 

@@ -1,7 +1,7 @@
 """The backward pass of attention, in memory that is linear in the lengths.
 
-CUDA has a kernel for the usual calls in 16 bits. Otherwise it takes a few KV heads and a few queries
-at a time, and computes their softmax again over all the keys that they can see. The forward pass's
+CUDA has a kernel for the usual calls in 16 bits. Otherwise it takes a few KV heads and queries at a
+time, and computes their softmax again over all the keys that they can see. The forward pass's
 logsumexp would not do there: on a row masked with a dtype's minimum, rounding takes the log of the
 key count out of it.
 """

@@ -45,7 +45,9 @@ def _in_tiles(
     for panel in range(0, panel_count(out_features), step):
         rows = slice(panel * PANEL_ROWS, min((panel + step) * PANEL_ROWS, out_features))
         sizes = rows.stop - rows.start, in_features
-        tile = ops.dequantize(packed[panel : panel + step], scales[rows], format, *sizes, wide.dtype)
+        tile = ops.dequantize(
+            packed[panel : panel + step], scales[rows], format, *sizes, wide.dtype
+        )
         total.addmm_(wide[:, rows], tile)
     return total.to(grad.dtype)
 

@@ -140,7 +140,7 @@ class SavePretrained(Override):
         if (model := self.owner()) is None:
             cls, attributes = self.remains
             model = object.__new__(cls)
-            vars(model).update(attributes)
+            model.__dict__.update(attributes)
         save, weights = type(model).save_pretrained.__get__(model), model.parameters()
         if _method_of(model) == METHOD or any(isinstance(p, QuantTensor) for p in weights):
             return _save(model, save, _by_name(save, args, kwargs))

@@ -59,7 +59,8 @@ class BackwardPass {
 
   __device__ void own_rows() const {
     const Work work(a_, kOwned, kOthers, false);
-    copy_rows<kOwned>(work, layout().owned(0), layout().owned(1));
+    if (work.first_key < work.end_key)
+      copy_rows<kOwned>(work, layout().owned(0), layout().owned(1));
     copy_keys<kOthers>(work, work.first_key, layout().others(0, 0), layout().others(0, 1));
     note_with_deltas(work);
     Sums sums = {};
@@ -101,7 +102,7 @@ class BackwardPass {
       copy_rows<kOthers>(work, layout().others(stage, 0), layout().others(stage, 1));
       return note_of(work, threadIdx.x, g_.deltas);
     };
-    copy_keys<kOwned>(work, key, layout().owned(0), layout().owned(1));
+    if (first < end) copy_keys<kOwned>(work, key, layout().owned(0), layout().owned(1));
     RowNote note = start_step(first, 0);
     Sums key_sums = {}, value_sums = {};
     for (int row = first, stage = 0; row < end; row += kOthers, stage ^= 1) {

@@ -98,15 +98,19 @@ class WarpRing {
     const uint8_t* source = rows;
     rows += kStepKeys * cache.row_stride;  // a shorter step is the last in its page
     if (format.is_quantized) {
+      constexpr int kRound = kWarpSize * kChunkBytes;
       constexpr int kMost =
           kStepKeys * BlockRows<DType::f16, Shape.dim, 8>::kRowBytes + kChunkBytes;
       const int skipped = reinterpret_cast<uintptr_t>(source) % kChunkBytes,
                 mine = threadIdx.x % kWarpSize * kChunkBytes,
                 left = skipped + count * format.row_bytes - mine;
+      target += mine, source += mine - skipped;
 #pragma unroll
-      for (int done = 0; done < kMost; done += kWarpSize * kChunkBytes) {
-        if (done < left) ptx::copy_async(target + mine + done, source + (mine - skipped) + done);
+      for (int done = 0; done < kMost; done += kRound) {
+        if (done + kChunkBytes <= left) ptx::copy_async(target + done, source + done);
       }
+      if (const int rest = left % kRound; left > 0 && rest > 0 && rest < kChunkBytes)
+        ptx::copy_first_bytes_async(target + (left - rest), source + (left - rest), rest);
       return skipped;
     }
     constexpr int kChunks = Shape.dim_bytes() / kChunkBytes, kRowsAtOnce = kWarpSize / kChunks;

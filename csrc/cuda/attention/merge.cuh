@@ -72,8 +72,9 @@ class Merger {
 
   // Best called where the block waits for memory anyway.
   __device__ void prepare() const {
-    if (work_.splits == 1) return;
-    a_.arrivals.claim(counter(work_.split / kFanIn));
+    // A group of one block does not count, and so would leave its counter claimed.
+    const int group = work_.split / kFanIn;
+    if (work_.splits - group * kFanIn > 1) a_.arrivals.claim(counter(group));
     if (work_.splits > kFanIn) a_.arrivals.claim(counter(a_.split_groups()));
   }
 

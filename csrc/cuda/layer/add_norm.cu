@@ -15,7 +15,7 @@ constexpr int most_threads(DType type) { return type == DType::f32 ? 512 : 1024;
 
 // Unaligned rows of all types share the instance for FP32.
 template <DType T, bool IsAligned>
-__global__ void __launch_bounds__(most_threads(T))
+__global__ void __launch_bounds__(most_threads(T), 1)
     add_norm_kernel(const __grid_constant__ AddNorm a) {
   const DType dtype = IsAligned ? T : a.dtype;
   if (blockIdx.x == 0) {

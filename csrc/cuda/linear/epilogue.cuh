@@ -112,7 +112,7 @@ class Epilogue {
   }
 
   __device__ static void add(Four& total, const float* run) {
-#pragma unroll
+#pragma unroll 4
     for (int i = 0; i < Shape.column_warps * Shape.terms(); ++i) {
       const int token = i / Shape.terms() * Shape.tokens + i % Shape.terms();
       const float4 part = *reinterpret_cast<const float4*>(run + token * kStride);

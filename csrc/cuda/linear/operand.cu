@@ -53,7 +53,7 @@ __device__ void copy_row(const Writing& w, int slot, uint8_t* row) {
 
 // A block for each slot.
 template <bool IsACopy>
-__global__ void __launch_bounds__(kThreads) operand_kernel(const __grid_constant__ Writing w) {
+__global__ void __launch_bounds__(kThreads, 4) operand_kernel(const __grid_constant__ Writing w) {
   follow_earlier_kernels();
   const Operand& out = w.operand;
   const int slot = blockIdx.x, expert = w.routes.expert(slot), columns = w.rows.columns;

@@ -87,7 +87,7 @@ inline constexpr Tiling kTilings[] = {
     {Use::forward, Engine::wgmma, 128, 2, 8, 1, 6, 1},       // 256
     {Use::forward, Engine::wgmma, 160, 2, 8, 1, 5, 1},       // 256
     {Use::exact, Engine::mma, 8, 2, 1, 8, 3, 2},             //  32
-    {Use::exact, Engine::mma, 64, 2, 4, 1, 3, 2},            // 128
+    {Use::exact, Engine::mma, 48, 2, 4, 1, 3, 2},            // 128
     {Use::backward, Engine::mma, 64, 2, 4, 1, 3, 2},         // 128
     {Use::backward, Engine::wgmma, 128, 2, 8, 1, 6, 1},      // 256
 };

@@ -24,7 +24,7 @@ UNEVEN = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 96}
 
 def pair(model, format="fp6"):
     """(whole, sharded, how). With FPx's float activations they agree closely."""
-    tq.quantize_(model, format)
+    tq.quantize_(model, format, head=format)
     sharded = copy.deepcopy(model)
     return model, sharded, shard_(sharded)
 

@@ -33,7 +33,7 @@ RECORDED = {
     "multiply_add_bf16": "70a619ec210ccc41",
     "lanes": "3b8f7ce24ca00b94",
     "mma_tf32": "89f54dc639ff8c9f",
-    "copy_box_4d": "eb7cf71a37099101",
+    "copy_box_4d": "b178c071b8f3c5ab",
     "registers": "203b9dd9d14b8891",
     "wgmma_shared_f16": "812e41908335a8c4",
     "wgmma_shared_bf16": "821a606fd8687981",

@@ -57,13 +57,15 @@ def _checks(device: torch.device) -> list[tuple[str, Check, tuple[str, ...]]]:
             for name, check in weights.CHECKS.items()
             if name != "quantize" or device.type == "cpu"
         ),
+        ("fused_linear", weights.fused, ("q4_k", "q6_k", "fp6_e3m2")),
         *[("experts on the CPU", weights.experts_on_cpu, ("q4_k", "fp6_e3m2"))]
         * (device.type == "cuda"),
         ("kv rows", attention.kv_rows, KV),
         ("hadamard", attention.hadamard, tuple(KV_DTYPES)),
         ("attention", attention.dense, KV),
         ("paged_attention", attention.paged, KV),
-        ("decode", attention.decode, tuple(KV_DTYPES)),
+        ("decode", attention.decode, (*KV_DTYPES, "q8_0", "q4_0")),
+        ("attention by head size", attention.sizes, tuple(KV_DTYPES)),
         *((name, check, tuple(KV_DTYPES)) for name, check in layer.CHECKS.items()),
         ("rope_write", layer.rope_write, KV),
     ]

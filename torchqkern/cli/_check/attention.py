@@ -66,14 +66,15 @@ def _kv(format: str, *shape: int) -> tuple[Tensor, Tensor, str, str]:
     return _write(key, format), _write(value, other), format, other
 
 
+def _rounds(dtype: torch.dtype, device: torch.device) -> bool:
+    return dtype == torch.bfloat16 or (dtype == torch.float16 and device.type != "cpu")
+
+
 def _attends(name: str, case: str, device: torch.device, query: Tensor, *rest: Any) -> Cases:
     expected, _ = getattr(reference, name)(query.double(), *rest)
     moved = [x.to(device) if isinstance(x, Tensor) else x for x in (query, *rest)]
     error = relative_error(getattr(ops, name)(*moved)[0], expected)
-    rounds = query.dtype == torch.bfloat16 or (
-        query.dtype == torch.float16 and device.type != "cpu"
-    )
-    slack = BF16_ATTENTION_SLACK if rounds else 1
+    slack = BF16_ATTENTION_SLACK if _rounds(query.dtype, device) else 1
     yield f"{query.dtype}, {case}", error, slack * error_bound(query.dtype, "float")
 
 
@@ -104,11 +105,27 @@ def paged(format: str, device: torch.device) -> Cases:
 
 def decode(format: str, device: torch.device) -> Cases:
     """A long sequence, whose splits a GPU merges in two levels, beside a short one."""
-    dtype, pool = KV_DTYPES[format], _randn(1, 1, _KEYS, 32).to(KV_DTYPES[format])
-    if dtype not in activation_dtypes(device):
-        return
     table = torch.zeros(2, 50, dtype=torch.int32)
     sequences = table, torch.arange(3), torch.tensor([4 * _KEYS, 9])
-    query, options = _randn(2, 4, 32, seed=1).to(dtype), (None, 0.2, 0, 0, None, None, 32)
-    rest = pool, pool, format, format, *sequences, *options
-    yield from _attends("paged_attention", "a rotated output", device, query, *rest)
+    dtypes = [d for d in activation_dtypes(device) if KV_DTYPES.get(format, d) == d]
+    for dtype, dim in product(dtypes, (32, 128)):
+        pool, query = _write(_randn(1, 1, _KEYS, dim), format), _randn(2, 4, dim, seed=1).to(dtype)
+        rest = pool, pool, format, format, *sequences, None, dim**-0.5, 0, 0, None, None, 32
+        yield from _attends("paged_attention", f"rotated heads of {dim}", device, query, *rest)
+
+
+def sizes(format: str, device: torch.device) -> Cases:
+    """A GPU has kernels for each: forward for one query and for many, and backward."""
+    dtype, options = KV_DTYPES[format], (format, format, None, None, 0.05, 2, "lower_right", 0)
+    for dim in (64, 128, 256, 512) if dtype in activation_dtypes(device) else ():
+        query, key, value, grad = _randn(4, 1, 1, 130, dim).to(dtype)
+        for rows in (query[:, :, :1], query):
+            yield from _attends("attention", f"heads of {dim}", device, rows, key, value, *options)
+        ours = [x.to(device, copy=True).requires_grad_() for x in (query, key, value)]
+        exact = [x.double().requires_grad_() for x in (query, key, value)]
+        gradients = (
+            torch.autograd.grad(ops.attention(*ours, *options)[0], ours, grad.to(device)),
+            torch.autograd.grad(reference.attention(*exact, *options)[0], exact, grad.double()),
+        )
+        bound = BF16_ATTENTION_SLACK * error_bound(dtype, "float")
+        yield f"gradients at heads of {dim}", max(map(relative_error, *gradients)), bound

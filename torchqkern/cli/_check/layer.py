@@ -74,7 +74,11 @@ def rope_write(format: str, device: torch.device) -> Cases:
         # A last bit can tip the choice between two scales, so the bytes may differ.
         stored = reference.kv_read(pools.cpu(), format).transpose(2, 3).flatten(1, 2)[:, [3, 0]]
         ours, best = (relative_error(x, torch.stack([k, v])[:, ::2]) for x in stored.chunk(2))
-        yield f"{dtype}, the pools", ours, _ENCODER_SLACK * best + error_bound(torch.float32, "float")
+        yield (
+            f"{dtype}, the pools",
+            ours,
+            _ENCODER_SLACK * best + error_bound(torch.float32, "float"),
+        )
 
 
 def route(format: str, device: torch.device) -> Cases:

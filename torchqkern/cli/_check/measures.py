@@ -16,6 +16,7 @@ TOKENS = (1, 3, 9, 70)
 FFN_SLACK = 3
 # A BF16 query lets attention round the operands of its two products to BF16. On a GPU, FP16 too.
 BF16_ATTENTION_SLACK = 2.5
+_ROUNDED_WEIGHTS = {torch.bfloat16: 6e-3, torch.float16: 1e-3}
 
 # A case: what was run, its relative error, and the largest error allowed.
 Cases = Iterator[tuple[str, float, float]]
@@ -33,6 +34,12 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 def error_bound(dtype: torch.dtype, activations: str) -> float:
     """The relative error that one product may have on Gaussian input."""
     return 1e-2 if activations == "int8" else max(1e-5, torch.finfo(dtype).eps / 2)
+
+
+def product_bound(dtype: torch.dtype, activations: str, device: torch.device) -> float:
+    """The same where it runs: CUDA may round weights to a 16-bit type too."""
+    rounded = _ROUNDED_WEIGHTS.get(dtype, 0) if device.type == "cuda" else 0
+    return max(error_bound(dtype, activations), rounded)
 
 
 def activation_modes(device: torch.device) -> tuple[str, ...]:

@@ -1,15 +1,18 @@
 """The checks of the ops on quantized weights."""
 
 from itertools import cycle, product
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from torchqkern import reference
 from torchqkern._backends.layout import FLOAT_DTYPES
 from torchqkern._backends.samples import sample_canonical
 from torchqkern._formats import FPX, GGML, lookup
+from torchqkern._ops.library import ops
 from torchqkern._weights.linear import linear
 from torchqkern._weights.moe import moe_ffn, moe_matmul
 from torchqkern._weights.tensor import QuantTensor, from_canonical
@@ -21,11 +24,12 @@ from torchqkern.cli._check.measures import (
     activation_modes,
     error_bound,
     mismatch,
+    product_bound,
     relative_error,
 )
 from torchqkern.cli._devices import CPU
 from torchqkern.nn.experts import QuantExperts
-from torchqkern.reference.moe import ACTIVATIONS
+from torchqkern.reference.moe import ACTIVATIONS, ALPHA, LIMIT
 
 _OUT_FEATURES = 275  # ragged on purpose
 _EXPERTS = 3
@@ -100,7 +104,11 @@ def _linear(format: str, device: torch.device) -> Cases:
         for mode, tokens in product(activation_modes(device), TOKENS):
             y = linear(x[:tokens].to(device), weight, bias.to(device), activations=mode)
             error = relative_error(y, expected[:tokens])
-            yield f"{dtype}, {mode} activations, {tokens} tokens", error, error_bound(dtype, mode)
+            yield (
+                f"{dtype}, {mode} activations, {tokens} tokens",
+                error,
+                product_bound(dtype, mode, device),
+            )
 
 
 def _routing(sample: _Sample, tokens: int) -> Tensor:
@@ -119,7 +127,11 @@ def _moe_matmul(format: str, device: torch.device) -> Cases:
         for mode in activation_modes(device):
             y = moe_matmul(x.to(device), weight, ids.to(device), activations=mode)
             error = relative_error(y, expected)
-            yield f"{dtype}, {mode} activations, {tokens} tokens", error, error_bound(dtype, mode)
+            yield (
+                f"{dtype}, {mode} activations, {tokens} tokens",
+                error,
+                product_bound(dtype, mode, device),
+            )
 
 
 def _moe_ffn(format: str, device: torch.device) -> Cases:
@@ -136,12 +148,53 @@ def _moe_ffn(format: str, device: torch.device) -> Cases:
     x, ids, router = x.to(device), ids.to(device), router.to(device)
     for mode, n in product(activation_modes(device), TOKENS):
         y = moe_ffn(x[:n], *weights, ids[:n], router[:n], activation=activation, activations=mode)
-        bound = FFN_SLACK * error_bound(x.dtype, mode)
-        yield (
-            f"{activation}, {mode} activations, {n} tokens",
-            relative_error(y, expected[:n]),
-            bound,
+        error, bound = relative_error(y, expected[:n]), FFN_SLACK * error_bound(x.dtype, mode)
+        yield f"{activation}, {mode} activations, {n} tokens", error, bound
+    # With a shared expert and a residual, where the 16-bit types take turns too.
+    dtype = activation_dtypes(device)[1:][(GGML + FPX).index(format) % 2 - 1]
+    x = x.to(dtype)
+    gate, last = ((w._packed, w._scales, format) for w in weights)
+    stacks = *gate, None, None, None, *last, None, None, inner, "silu", ALPHA, LIMIT, "float"
+    for n in (TOKENS[0], TOKENS[-1]):
+        y = ops.fused_moe_ffn(x[:n], ids[:n], router[:n], *stacks, x[:n], 0.5, x[:n], None)
+        rows, routing = x[:n].cpu().double(), (ids[:n].cpu(), router[:n].cpu())
+        more: dict[str, Any] = {"residual": rows, "residual_scale": 0.5, "shared": rows}
+        expected = reference.fused_moe_ffn(rows, *routing, *canonical, **more)
+        bound = FFN_SLACK * error_bound(dtype, "float")
+        yield f"fused, {dtype}, {n} tokens", relative_error(y, expected), bound
+
+
+def _backward(format: str, device: torch.device) -> Cases:
+    sample = _matrix(format, device)
+    weight, values = sample.packed(), sample.values(torch.float64)
+    for dtype in activation_dtypes(device):
+        grad = sample.randn(TOKENS[2], _OUT_FEATURES, dtype=dtype)
+        x = grad.new_zeros((len(grad), sample.in_features), device=device, requires_grad=True)
+        (found,) = torch.autograd.grad(linear(x, weight), x, grad.to(device))
+        error = relative_error(found, grad.double() @ values)
+        yield str(dtype), error, product_bound(dtype, "float", device)
+
+
+def fused(format: str, device: torch.device) -> Cases:
+    """Every prologue and epilogue, beside a second weight in its own format and in another."""
+    first = _Sample(format, device, (_OUT_FEATURES, 768))
+    for (dtype, other), tokens in product(
+        zip(activation_dtypes(device), (format, "q8_0", format), strict=False), TOKENS
+    ):
+        samples = first, _Sample(other, device, first.weight.shape)
+        weights = [sample.packed() for sample in samples]
+        x, norm = first.randn(tokens, 768, dtype=dtype), first.randn(768, dtype=dtype) / 16
+        biases = [first.randn(_OUT_FEATURES, dtype=dtype), None]
+        residual = first.randn(tokens, _OUT_FEATURES, dtype=dtype)
+        rest = norm, 0.1, 0.0, "silu", residual, 0.5
+        expected = reference.fused_linear(
+            x.double(), [s.canonical() for s in samples], biases, *rest
         )
+        x, biases, rest = tree_map_only(Tensor, lambda t: t.to(device), (x, biases, rest))
+        packed = [w._packed for w in weights], [w._scales for w in weights], biases
+        sizes = f"{format} {other}", [_OUT_FEATURES] * 2, 768
+        error = relative_error(ops.fused_linear(x, *packed, *sizes, *rest, "float"), expected)
+        yield f"{dtype}, {tokens} tokens", error, FFN_SLACK * error_bound(dtype, "float")
 
 
 @torch.no_grad()
@@ -173,6 +226,7 @@ CHECKS = {
     "dequantize": _dequantize,
     "embedding": _embedding,
     "linear": _linear,
+    "linear's gradient": _backward,
     "quantize": _quantize,
     "moe_matmul": _moe_matmul,
     "moe_ffn": _moe_ffn,
