@@ -54,8 +54,15 @@ class Architecture:
     rope_base: ClassVar[float] = 10_000.0
     norm_eps: ClassVar[float | None] = None  # the key is required
 
+    def obstacle(self, module: Any) -> str | None:
+        """Why no `Layer` describes this module of `layer_class`, which then runs as it is.
+
+        It completes "not fused, since", and is asked at every call, so it must be quick.
+        """
+        return None
+
     def layer(self, module: Any) -> Layer:
-        """Describes a module of `layer_class`."""
+        """Describes a module of `layer_class` that has no obstacle."""
         return Layer()
 
     def class_of(self, module: object) -> str | None:

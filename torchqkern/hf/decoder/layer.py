@@ -47,11 +47,14 @@ class FusedLayer:
     """
 
     def __init__(self, layer: nn.Module, architecture: Architecture, dtype: torch.dtype) -> None:
-        self.read, self.kind, self.dtype = Reader(), architecture.layer(layer), dtype
-        self.scale, self._class = self._residual_scale(layer), type(layer)
-        self.obstacle: str | None = None
+        self.read, self.dtype, self._class = Reader(), dtype, type(layer)
+        self.is_own, self._obstacle_of = architecture.class_of, architecture.obstacle
+        self.obstacle = self._stated = architecture.obstacle(layer)
+        self.kind = Layer() if self.obstacle else architecture.layer(layer)
+        self.scale = self._residual_scale(layer)
         self.notes: list[str] = []
-        self.is_own = architecture.class_of
+        if self.obstacle:
+            return
         try:
             self._check_classes(layer)
             self._read_modules(layer)
@@ -70,7 +73,7 @@ class FusedLayer:
 
     def is_current(self, layer: nn.Module) -> bool:
         is_same = type(layer) is self._class and self._residual_scale(layer) == self.scale
-        return is_same and self.read.is_current()
+        return is_same and self._obstacle_of(layer) == self._stated and self.read.is_current()
 
     def _residual_scale(self, layer: nn.Module) -> float:
         """Not through the reader, which would hold the layer, and so this object, in a cycle."""
