@@ -10,16 +10,20 @@ import pkgutil
 from torchqkern._architectures.base import Architecture
 
 
-def _find() -> dict[str, Architecture]:
+def _find(member: str) -> dict[str, Architecture]:
+    """Those whose own class states this member, by its value."""
     found = {}
     for file in pkgutil.iter_modules(__path__, f"{__name__}."):
         for value in vars(importlib.import_module(file.name)).values():
-            if isinstance(value, type) and "model_type" in vars(value):
-                found[value.model_type] = value()  # type: ignore[attr-defined]
+            if isinstance(value, type) and member in vars(value) and hasattr(value, "model_type"):
+                found[vars(value)[member]] = value()
     return dict(sorted(found.items()))
 
 
-ARCHITECTURES = _find()
+ARCHITECTURES = _find("model_type")
+# With the subclasses that load files of another `gguf_name` into their base's model.
+READERS = [*ARCHITECTURES.values()]
+READERS += [x for x in _find("gguf_name").values() if "model_type" not in vars(type(x))]
 
 
 def architecture_of(module: object) -> Architecture | None:

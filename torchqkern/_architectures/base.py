@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchqkern._architectures import rope
 from torchqkern._architectures.layer import Attention, Layer, Mlp
-from torchqkern._architectures.transforms import Transform
+from torchqkern._architectures.transforms import Share, Transform
 
 if TYPE_CHECKING:
     from torchqkern._gguf.settings import Settings
@@ -49,6 +49,8 @@ class Architecture:
     gguf_name: ClassVar[str]
     # Parts of parameters' names, and what the `gguf` package's map knows them as.
     renamed: ClassVar[Mapping[str, str]] = {}
+    # By a parameter's path, within its layer if it has one: whole names that the map cannot give.
+    tensor_names: ClassVar[Mapping[str, str]] = {}
     unused_tensors: ClassVar[tuple[str, ...]] = ()  # how they start; they change no logit
     # For a file that lacks the key.
     rope_base: ClassVar[float] = 10_000.0
@@ -79,6 +81,10 @@ class Architecture:
         """For a tensor named as in the file, without its layer and suffix: `attn_q`."""
         return Transform()
 
+    def shares(self, tensor: str, config: Any) -> list[Share]:
+        """The larger tensors that may hold its rows, in a file that lacks it."""
+        return []
+
     def options(self, s: Settings) -> Options:
         """The arguments of the model's config. A key that this leaves unread is reported."""
         layers = s.size("block_count")
@@ -87,7 +93,7 @@ class Architecture:
         if not s.get("attention.causal", bool, True):
             raise s.refusal("attention.causal", "attention must be causal, and not bidirectional")
         heads, head_dim = s.size("attention.head_count"), self.head_dim(s)
-        kv_heads = s.size("attention.head_count_kv", heads)
+        kv_heads = self.kv_heads(s)
         if heads % kv_heads:
             raise s.file.inconsistent(
                 f"its {heads} heads are no multiple of its {kv_heads} KV heads"
@@ -96,7 +102,7 @@ class Architecture:
         options = {
             "vocab_size": s.shape("token_embd.weight")[0],
             "hidden_size": s.size("embedding_length"),
-            "intermediate_size": s.size("feed_forward_length"),
+            "intermediate_size": self.mlp_width(s),
             "num_hidden_layers": layers,
             "num_attention_heads": heads,
             "num_key_value_heads": kv_heads,
@@ -115,13 +121,24 @@ class Architecture:
         s.ignore("vocab_size", "attention.layer_norm_epsilon", "pooling_type", "classifier.*")
         return options
 
+    def kv_heads(self, s: Settings) -> int:
+        return s.size("attention.head_count_kv", s.size("attention.head_count"))
+
+    def mlp_width(self, s: Settings) -> int:
+        return s.size("feed_forward_length")
+
+    def first_attention(self, s: Settings) -> int:
+        """The first layer that has any."""
+        return 0
+
     def head_dim(self, s: Settings) -> int:
-        heads, width = s.size("attention.head_count"), s.shape("blk.0.attn_output.weight")[-1]
+        output = f"blk.{self.first_attention(s)}.attn_output.weight"
+        heads, width = s.size("attention.head_count"), s.shape(output)[-1]
         size = s.size("attention.key_length", max(width // heads, 1))
         if heads * size != width or size % 2:
             raise s.file.inconsistent(
                 f"{heads:,} heads of an even size must make the {width:,} columns of "
-                f"blk.0.attn_output.weight, and it gives their size as {size:,}"
+                f"{output}, and it gives their size as {size:,}"
             )
         return size
 

@@ -44,7 +44,9 @@ class Attention:
     head_dim: Name = "head_dim"
     scale: Name = "scaling"
     softcap: Name | None = None
-    dropout: Name = "attention_dropout"
+    dropout: Name | None = "attention_dropout"
+    # Each query head's rows are followed by as many more, whose sigmoid scales the head's output.
+    is_gated: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Mlp:
     module: Name = "mlp"
     projections: tuple[Name, ...] = ("gate_proj", "up_proj")  # or one, with the gate's rows first
     down: Name = "down_proj"
-    activation: Name = "act_fn"
+    activation: Name | None = "act_fn"  # None where the code itself calls SiLU
 
 
 @dataclass(frozen=True)

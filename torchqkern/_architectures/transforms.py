@@ -1,9 +1,17 @@
 """What llama.cpp's converter does to a tensor, and how that is undone."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
+
+
+class Share(NamedTuple):
+    """Some rows of a tensor in the file, into which the converter has joined several."""
+
+    tensor: str
+    total: int  # of its rows
+    rows: slice | list[int]
 
 
 class Transform:

@@ -180,7 +180,8 @@ class ComposedLayer(FusedLayer):
     def run(self, x: Tensor, angles: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
         shape, x = x.shape[:2], x.flatten(0, 1)
         cos, sin = (each.expand(*shape, -1).flatten(0, 1) for each in angles)
-        qkv = self.qkv(shape, x, self.norms[0], None)
+        qkv, gate = self.without_gate(self.qkv(shape, x, self.norms[0], None))
         y = self._attention(shape, (qkv, cos, sin), pattern, cache, options)
+        y = y if gate is None else y * gate.flatten(1)
         x = self._add(self.project, shape, y, (None, self.norms[1]), x)
         return self._add(self.feed, shape, x, self.norms[2:], x).unflatten(0, shape)

@@ -114,7 +114,8 @@ class FusedLayer:
         skipped |= {name: read.child(layer, name) for name in kind.dropouts}
         noises = dict.fromkeys(kind.dropouts, "p") | {kind.attention.module: kind.attention.dropout}
         if isinstance(block := kind.feed_forward, Mlp):
-            skipped[f"{block.module}.{block.activation}"] = read(self.block, block.activation)
+            if block.activation is not None:
+                skipped[f"{block.module}.{block.activation}"] = read(self.block, block.activation)
         elif block.jitter is not None:
             noises[block.module] = block.jitter
         self.may_record = False
@@ -136,6 +137,8 @@ class FusedLayer:
             return None
 
     def activation(self, block: nn.Module, kind: Mlp) -> str:
+        if kind.activation is None:
+            return "silu"
         function = self.read(block, kind.activation)
         if self.read.hooks(function) or (name := activation_of(function)) is None:
             raise NotFused(f"the activation is a {type(function).__name__}")
@@ -147,6 +150,14 @@ class FusedLayer:
         router = read(self.block, kind.router.module)
         normalizes = normalize is True or bool(read(router, normalize))
         return read.plain(router, "weight"), read(router, kind.router.top_k), normalizes
+
+    def without_gate(self, qkv: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Takes the projections side by side. Any gate comes as (..., heads, head size) factors."""
+        if not self.kind.attention.is_gated:
+            return qkv, None
+        width = 2 * self.heads[0] * self.head_dim
+        query, gate = qkv[..., :width].unflatten(-1, (-1, 2, self.head_dim)).unbind(-2)
+        return torch.cat([query.flatten(-2), qkv[..., width:]], -1), gate.sigmoid()
 
     def attend(self, qkv: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
         """Through any cache. All are (batch, heads, length, head size)."""

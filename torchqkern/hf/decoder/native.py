@@ -55,6 +55,8 @@ class NativeLayer(FusedLayer):
         return whole
 
     def _before(self, parts: Parts) -> BeforeAttention:
+        if self.kind.attention.is_gated:
+            raise NotFused("the queries come with a gate")
         whole = self._rotation(parts)
         whole.norm = parts.norm(self.norms[0])
         for name, module in zip(("query", "key", "value"), self.projections, strict=False):
@@ -117,12 +119,15 @@ class NativeLayer(FusedLayer):
     def run(self, x: Tensor, angles: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
         with _AutoDispatchBelowAutograd():
             if self.before is not None:
-                qkv = _before(x, *angles, *self.before)
+                qkv, gate = _before(x, *angles, *self.before), None
             else:
                 y = self._normalized(x, 0)
                 y = torch.cat([project(y) for project in self.projections], -1)
+                y, gate = self.without_gate(y)
                 qkv = _before(y, *angles, *self.rotation)
             y = self.attend(qkv, pattern, cache, options)
+            if gate is not None:
+                y.mul_(gate.transpose(1, 2))
             if self.after is not None:
                 return _after(x, y, *self.after)
             y = self.output(y.transpose(1, 2).flatten(2))

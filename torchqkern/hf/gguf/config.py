@@ -3,15 +3,15 @@
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig
 
-from torchqkern._architectures import ARCHITECTURES
+from torchqkern._architectures import READERS
 from torchqkern._gguf.settings import Settings
 from torchqkern.hf.gguf.tokenizer import special_ids
 
 
 def make_config(s: Settings) -> PreTrainedConfig:
-    named = [known for known in ARCHITECTURES.values() if known.gguf_name == s.architecture]
+    named = [known for known in READERS if known.gguf_name == s.architecture]
     if not named:
-        names = sorted({known.gguf_name for known in ARCHITECTURES.values()})
+        names = sorted({known.gguf_name for known in READERS})
         raise ValueError(
             f"{s.file.path} has the architecture {s.architecture!r:.60}; {', '.join(names)} can "
             "be loaded"

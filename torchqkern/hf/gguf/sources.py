@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from torchqkern._architectures import ARCHITECTURES
+from torchqkern._architectures import ARCHITECTURES, READERS
 from torchqkern._architectures.transforms import Transform
 from torchqkern._gguf.file import can_decode
 from torchqkern._gguf.settings import Settings
@@ -26,7 +26,9 @@ class Name:
     suffix: str
 
     def __str__(self) -> str:
-        return (f"blk.{self.layer}." if self.layer else "") + f"{self.tensor}.{self.suffix}"
+        return ".".join(
+            filter(None, (self.layer and f"blk.{self.layer}", self.tensor, self.suffix))
+        )
 
     def beside(self, tensor: str) -> "Name":
         return Name(self.layer, tensor, self.suffix)
@@ -43,6 +45,9 @@ class Names:
     def of(self, parameter: str) -> list[Name]:
         """The tensors that make it, in equal shares of its rows."""
         layer, path, suffix = _PARAMETER.fullmatch(parameter).groups()  # type: ignore[union-attr]
+        own = self._architecture.tensor_names.get(f"{path}.{suffix}" if suffix else path)
+        if own is not None:
+            return [Name(layer, *own.partition(".")[::2])]
         path = ".".join(self._architecture.renamed.get(part, part) for part in path.split("."))
         path = f"model.layers.0.{path}" if layer else path
         halves = ("gate", "up") if path.endswith("experts.gate_up_proj") else ("gate_up",)
@@ -56,7 +61,7 @@ class Source:
 
     name: str
     type: GGMLQuantizationType
-    rows: slice
+    rows: slice | list[int]
     transform: Transform
 
     def arranged(self, stored: Tensor) -> Tensor:
@@ -68,7 +73,9 @@ class Source:
 class _Finder:
     def __init__(self, s: Settings, config: PreTrainedConfig) -> None:
         self.settings, self.file, self.config = s, s.file, config
-        self.architecture, self.names = ARCHITECTURES[config.model_type], Names(config.model_type)
+        readers = {(reader.gguf_name, reader.model_type): reader for reader in READERS}
+        self.architecture = readers[s.architecture, config.model_type]
+        self.names = Names(config.model_type)
 
     def has(self, name: Name) -> bool:
         return str(name) in self.file.tensors
@@ -78,11 +85,16 @@ class _Finder:
         return [count * self.config.head_dim for count in (heads, kv_heads, kv_heads)]
 
     def source(
-        self, name: Name, shape: tuple[int, ...], rows: slice = slice(None), part: str | None = None
+        self,
+        name: Name,
+        shape: tuple[int, ...],
+        rows: slice | list[int] = slice(None),
+        part: str | None = None,
     ) -> Source:
         """`part` is the tensor that `rows` would be, if it were stored alone."""
         stored = self.settings.shape(str(name))
-        if shape not in (stored, (1, *stored)):  # a matrix of one row may lose that axis
+        # A matrix of one row may lose that axis, and a depthwise convolution loses its middle one.
+        if shape not in (stored, (1, *stored), (*stored[:1], 1, *stored[1:])):
             raise self.file.inconsistent(
                 f"{name} has shape {stored}, and its metadata calls for {shape}"
             )
@@ -100,6 +112,9 @@ class _Finder:
                 return [self.source(fused, shape)]
             return [self.source(half, (shape[0], shape[1] // 2, shape[2])) for half in names]
         if not self.has(name):
+            for tensor, total, held in self.architecture.shares(name.tensor, self.config):
+                if self.has(joined := name.beside(tensor)):
+                    return [self.source(joined, (total, *shape[1:]), held, name.tensor)]
             if name.tensor in _QKV and self.has(fused := name.beside("attn_qkv")):
                 first = sum(self.qkv_rows()[: _QKV.index(name.tensor)])
                 whole, rows = (sum(self.qkv_rows()), *shape[1:]), slice(first, first + shape[0])
@@ -107,7 +122,7 @@ class _Finder:
             if name.tensor == "attn_qkv" and self.has(name.beside("attn_q")):
                 pieces = zip(_QKV, self.qkv_rows(), strict=True)
                 return [self.source(name.beside(part), (n, *shape[1:])) for part, n in pieces]
-            if name.suffix == "bias":
+            if parameter.endswith(".bias"):
                 return []
         return [self.source(name, shape)]
 
