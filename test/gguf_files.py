@@ -3,6 +3,8 @@
 Tensor names come from the `gguf` package's map, and so not from the loader's.
 """
 
+import copy
+
 import gguf
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -36,6 +38,28 @@ MODELS = {
         | {"logits_scaling": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.125},
     ),
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 64.0}
+_YARN |= {"original_max_position_embeddings": 8}
+_UNSCALED = {"rope_type": "default", "rope_theta": 5e4}
+_TEMPERATURE = {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.5}
+# Those that test_gguf_families.py alone runs: one in MODELS is in many slow tests.
+FAMILIES = {
+    "granite": (
+        "granite",
+        {"mlp_bias": True, "tie_word_embeddings": True, "embedding_multiplier": 3.0}
+        | {"logits_scaling": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.125},
+    ),
+    "ministral3": ("mistral3", {"head_dim": 32, "rope_parameters": _YARN | _TEMPERATURE}),
+    "smollm3": ("smollm3", {"no_rope_layers": [0, 1]}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": (
+        "olmo2",
+        {"num_hidden_layers": 4, "sliding_window": 5}
+        | {"rope_parameters": {"full_attention": _YARN, "sliding_attention": _UNSCALED}},
+    ),
+}
+_ALL = MODELS | FAMILIES
+_INTERLEAVED = ("llama", "granite", "granitemoe", "mistral3", "smollm3")
 MERGES = ["h e", "l l", "he ll", "hell o", "Ġ t", "1 2"]
 TOKENS = ["<s>", "<|im_end|>", *bytes_to_unicode().values(), *(m.replace(" ", "") for m in MERGES)]
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}assistant: "
@@ -46,7 +70,7 @@ def small_model(model_type="llama", **options):
     own = {"vocab_size": len(TOKENS), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     own |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": None}
     own |= {"max_position_embeddings": 512, "rms_norm_eps": 1e-3, "attn_implementation": "eager"}
-    return tiny_model(model_type, **own | MODELS[model_type][1] | options)
+    return tiny_model(model_type, **own | copy.deepcopy(_ALL[model_type][1]) | options)
 
 
 def _rope_metadata(config):
@@ -56,11 +80,14 @@ def _rope_metadata(config):
         metadata |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
     if rope["rope_type"] in ("yarn", "longrope"):
         metadata["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    if "llama_4_scaling_beta" in rope:
+        metadata["rope.scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
+        metadata["attention.temperature_scale"] = rope["llama_4_scaling_beta"]
     return metadata
 
 
 def metadata_of(model):
-    c, architecture = model.config, MODELS[model.config.model_type][0]
+    c, architecture = model.config, _ALL[model.config.model_type][0]
     head_dim = model.model.layers[0].self_attn.head_dim
     rotated = int(head_dim * c.rope_parameters.get("partial_rotary_factor", 1))
     own = {"attention.key_length": head_dim, "attention.value_length": head_dim}
@@ -86,6 +113,8 @@ def metadata_of(model):
         "logit_scale": "logits_scaling",
     }.items():
         own[key] = getattr(c, name, None) or None
+    if architecture == "smollm3":
+        own["attention.rope_pattern"] = list(map(bool, c.no_rope_layers))
     metadata = {"general.architecture": architecture}
     metadata |= {f"{architecture}.{key}": value for key, value in own.items()}
     if c.vocab_size == len(TOKENS):
@@ -110,7 +139,7 @@ def _stored(weight, format):
 
 def _named_parts(model):
     """(GGUF's name, a view of the parameter)."""
-    architecture = MODELS[model.config.model_type][0]
+    architecture = _ALL[model.config.model_type][0]
     number = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
     for name, parameter in model.named_parameters():
@@ -140,7 +169,7 @@ def _rope_tensors(model):
 
 def tensors_of(model, format="q8_0"):
     """name: (data, type). `format` may be a function of the name. The model is rounded to match."""
-    architecture, config = MODELS[model.config.model_type][0], model.config
+    architecture, config = _ALL[model.config.model_type][0], model.config
     heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
     tensors = _rope_tensors(model)
     for name, value in _named_parts(model):
@@ -150,7 +179,7 @@ def tensors_of(model, format="q8_0"):
         else:
             data, kind = _stored(value, format(name) if callable(format) else format)
         part = name.split(".")[-2]
-        if architecture in ("llama", "granitemoe") and part in heads:
+        if architecture in _INTERLEAVED and part in heads:
             halves = torch.arange(len(data)).view(heads[part], 2, -1)
             data = data[torch.stack(halves.unbind(1), dim=-1).flatten()]
         tensors[name] = data, kind
@@ -175,9 +204,9 @@ def write(path, metadata, tensors, **options):
     return path
 
 
-def load_exactly(path):
+def load_exactly(path, **options):
     """In FP32 with float activations, so that the logits have no error beyond rounding."""
-    model = load_gguf(path, torch.float32)
+    model = load_gguf(path, torch.float32, **options)
     for module in model.modules():
         if hasattr(module, "activations"):
             module.activations = "float"

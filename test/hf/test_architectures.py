@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from gguf_files import MODELS, small_model, tensors_of
+from gguf_files import FAMILIES, MODELS, small_model, tensors_of
 
 from torchqkern._architectures import ARCHITECTURES, architecture_of
 from torchqkern._architectures.layer import Mlp, activation_of
@@ -59,7 +59,7 @@ def fed(holder, part, x):
 
 
 def test_every_architecture_has_a_small_model():
-    assert set(ARCHITECTURES) == set(MODELS)
+    assert set(ARCHITECTURES) == {*MODELS, *FAMILIES}
 
 
 @pytest.mark.parametrize("model_type", MODELS)

@@ -164,6 +164,17 @@ def window(s: Settings, default: int = 0) -> int | None:
     return s.size(key, default) if s.get(key, int, default) else None
 
 
+def layer_types(s: Settings, window: int | None, period: int) -> list[str]:
+    """Unless the file says which, the last layer of each `period` sees past the window."""
+    key = "attention.sliding_window_pattern"
+    if s.is_list(key):
+        sliding = s.per_layer(key)
+    else:
+        period = s.get(key, int, period)  # with 0, every layer slides
+        sliding = [period == 0 or (i + 1) % period != 0 for i in range(s.size("block_count"))]
+    return ["sliding_attention" if window and each else "full_attention" for each in sliding]
+
+
 def routing(s: Settings, count_option: str, normalizes: bool = True) -> Options:
     count, used = s.size("expert_count"), s.size("expert_used_count")
     if used > count:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchqkern._architectures.base import Architecture, Options, window
+from torchqkern._architectures.base import Architecture, Options, layer_types, window
 from torchqkern._architectures.layer import Attention, Layer, Mlp, Norm
 from torchqkern._architectures.transforms import Shifted, Transform
 
@@ -34,21 +34,13 @@ class GemmaLike(Architecture):
     def attention(
         self, s: Settings, window: int | None, period: int, layers_of_27b: int
     ) -> Options:
-        """The last layer of each `period` sees past the window; with 0, none does."""
-        layers, key = s.size("block_count"), "attention.sliding_window_pattern"
-        if s.is_list(key):
-            sliding = s.per_layer(key)
-        else:
-            period = s.get(key, int, period)
-            sliding = [period == 0 or (layer + 1) % period != 0 for layer in range(layers)]
         # The file does not hold the scale of the logits, which only the 27B models set apart.
         width = s.size("embedding_length") // s.size("attention.head_count")
-        scalar = width if layers == layers_of_27b else self.head_dim(s)
-        types = ["sliding_attention" if window and x else "full_attention" for x in sliding]
+        scalar = width if s.size("block_count") == layers_of_27b else self.head_dim(s)
         return {
             "query_pre_attn_scalar": scalar,
             "sliding_window": window or s.size("context_length"),
-            "layer_types": types,
+            "layer_types": layer_types(s, window, period),
         }
 
 

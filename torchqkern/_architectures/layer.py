@@ -8,8 +8,11 @@ that holds the part, and its other names are attributes of that child. Settings 
 copied, since a user may change them on the module at any time.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from torch import Tensor
 
 Name = str
 
@@ -28,6 +31,8 @@ class Rope:
     """Turns each head's first features, as many as the model's (cos, sin) have."""
 
     pairs: Literal["halves"] = "halves"  # feature i turns with feature i + width / 2
+    per_pair: bool = False  # (cos, sin) have a value for each pair, and not for each feature
+    is_used: Name | None = None  # of the attention module, where some layers turn nothing
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,11 @@ class Attention:
     output: Name = "o_proj"
     query_norm: Norm | None = None  # of each head, before RoPE
     key_norm: Norm | None = None
+    norms_span_heads: bool = False  # each of those two is over all heads at once
     rope: Rope = Rope()
+    # Given the module and the positions, a factor for each token's query, if there is any.
+    query_scale: Callable[[Any, Tensor], Tensor | None] | None = None
+    sinks: Name | None = None  # a logit for each head, which only joins the softmax's sum
     index: Name = "layer_idx"  # in the cache
     head_dim: Name = "head_dim"
     scale: Name = "scaling"
@@ -81,12 +90,21 @@ class Mixture:
 
 
 @dataclass(frozen=True)
+class Called:
+    """A feed-forward block that no fused op computes, and that is called as the module it is."""
+
+    reason: str  # completes "called as modules, since"
+    module: Name = "mlp"
+    gives_tuple: bool = False  # whose first item is the output
+
+
+@dataclass(frozen=True)
 class Layer:
-    before_attention: Norm = Norm("input_layernorm")
+    before_attention: Norm | None = Norm("input_layernorm")
     attention: Attention = Attention()
     after_attention: Norm | None = None
-    before_feed_forward: Norm = Norm("post_attention_layernorm")
-    feed_forward: Mlp | Mixture = Mlp()
+    before_feed_forward: Norm | None = Norm("post_attention_layernorm")
+    feed_forward: Mlp | Mixture | Called = Mlp()
     after_feed_forward: Norm | None = None
     residual_scale: Name | None = None
     dropouts: tuple[Name, ...] = ()  # nn.Dropout children, on what is added to x

@@ -48,14 +48,16 @@ def linear(s: Settings, width: int, factor: float = 1.0) -> dict[str, Any]:
     return {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
 
 
-def _yarn(s: Settings, factor: float) -> dict[str, Any]:
+def _yarn(s: Settings, factor: float, log_multiplier: float) -> dict[str, Any]:
     s.also_spelled("rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor")  # Ollama's
     s.also_spelled("rope.scaling.yarn_beta_fast", "rope.scaling.beta_fast")
     s.also_spelled("rope.scaling.yarn_beta_slow", "rope.scaling.beta_slow")
-    for key, usual in [("yarn_log_multiplier", 0.0), ("yarn_ext_factor", 1.0)]:
+    for key, usual in [("yarn_log_multiplier", log_multiplier), ("yarn_ext_factor", 1.0)]:
         if s.get(f"rope.scaling.{key}", float, usual) != usual:
             raise s.refusal(f"rope.scaling.{key}", f"it must be {usual}")
-    magnitude = s.positive("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    growth = 0.1 * math.log(max(factor, 1))
+    magnitude = (1 + growth) / (1 + growth * log_multiplier)
+    magnitude = s.positive("rope.scaling.yarn_attn_factor", magnitude)
     return {
         "rope_type": "yarn",
         "factor": factor,
@@ -67,8 +69,13 @@ def _yarn(s: Settings, factor: float) -> dict[str, Any]:
     }
 
 
-def scaling(s: Settings, width: int, default_factor: float = 1.0) -> dict[str, Any]:
-    """All but the base, for `width` features of each head."""
+def scaling(
+    s: Settings, width: int, default_factor: float = 1.0, log_multiplier: float = 0.0
+) -> dict[str, Any]:
+    """All but the base, for `width` features of each head.
+
+    `log_multiplier` is YaRN's `mscale_all_dim`, from a family that has one.
+    """
     kind = s.get("rope.scaling.type", str, "linear")
     if kind not in _SCALINGS:
         raise s.refusal("rope.scaling.type", f"it must be one of {', '.join(_SCALINGS)}")
@@ -76,7 +83,7 @@ def scaling(s: Settings, width: int, default_factor: float = 1.0) -> dict[str, A
     factor = factor if factor and kind != "none" else 1.0
     s.ignore("rope.scaling.finetuned", "rope.scaling.original_context_length")
     if kind == "yarn":
-        return _yarn(s, factor)
+        return _yarn(s, factor, log_multiplier)
     s.ignore("rope.scaling.yarn_*")
     if _FIXED in s.file.tensors:
         return listed(s, *(_divisors(s, _FIXED, width, factor) for _ in range(2)))

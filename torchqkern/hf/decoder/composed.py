@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchqkern._architectures.layer import Mixture, Mlp
+from torchqkern._architectures.layer import Called, Mixture, Mlp
 from torchqkern._kv.step import balance_of
 from torchqkern._ops.attention import paged_attention
 from torchqkern._ops.fused import fused_linear, fused_moe_ffn
@@ -109,7 +109,16 @@ def _mixture(layer: FusedLayer, block: nn.Module, kind: Mixture) -> Block:
     return run
 
 
-def _called(modules: list[nn.Module], scale: float) -> Callable[..., Tensor]:
+def _feed_forward(layer: FusedLayer) -> Block:
+    kind = layer.kind.feed_forward
+    if isinstance(kind, Called):
+        raise NotFused(kind.reason)
+    if isinstance(kind, Mlp):
+        return _mlp(layer, layer.block, kind)
+    return _mixture(layer, layer.block, kind)
+
+
+def _called(modules: list[Any], scale: float) -> Callable[..., Tensor]:
     """A Block of modules, which get their input as (batch, length, features)."""
 
     def run(shape: Any, x: Tensor, norm: NormWeights | None, residual: Tensor | None) -> Tensor:
@@ -123,40 +132,46 @@ def _called(modules: list[nn.Module], scale: float) -> Callable[..., Tensor]:
 
 class ComposedLayer(FusedLayer):
     def prepare(self) -> None:
-        if any(n and n.weight.dtype != self.dtype for n in (*self.norms, *self.head_norms)):
+        norms = *self.norms, *self.head_norms, *self.wide_norms
+        if any(norm and norm.weight.dtype != self.dtype for norm in norms):
             raise NotFused(f"a norm's weight is not in {self.dtype}")
         query, key = self.head_norms
         if query and key and query[1:] != key[1:]:
             raise NotFused("the norms of its queries and keys differ in their epsilon")
         weights = (norm and norm.weight for norm in self.head_norms)
         self.rotation = *self.heads, *weights, *(query or key or _NO_NORM)[1:]
-        kind = self.kind.feed_forward
-        make = _mlp if isinstance(kind, Mlp) else _mixture
-        self.qkv = self._block("the projections before attention", self.projections, _product)
-        self.project = self._block("the projections after attention", [self.output], _product)
-        self.feed = self._block(
-            "the feed-forward projections", [self.block], make, self.block, kind
-        )
+        before, after = self.projections, [self.output]
+        self.qkv = self._block("the projections before attention", before, _product, before)
+        self.project = self._block("the projections after attention", after, _product, after)
+        self.feed = self._block("the feed-forward projections", [self.call_block], _feed_forward)
 
-    def _block(self, what: str, modules: list[nn.Module], make: Any, *given: Any) -> Any:
+    def _block(self, what: str, modules: list[Any], make: Any, *given: Any) -> Any:
         """A Block that takes (batch, length) first."""
-        block = self.attempt(what, make, *given or [modules])
+        block = self.attempt(what, make, *given)
         return _called(modules, self.scale) if block is None else lambda _, *rest: block(*rest)
 
-    def _step(self, layer: Any, qkv: tuple[Tensor, ...], pattern: Pattern) -> Tensor:
+    def _widely_normalized(self, qkv: Tensor) -> Tensor:
+        heads, kv_heads = self.heads
+        *parts, value = qkv.split([n * self.head_dim for n in (heads, kv_heads, kv_heads)], -1)
+        normed = map(_normalized, map(Tensor.contiguous, parts), self.wide_norms)
+        return torch.cat([*normed, value], -1)
+
+    def _step(self, layer: Any, qkv: tuple[Tensor, ...], pattern: Pattern, options: Any) -> Tensor:
         """One token of each sequence, at the positions that have been planned on the device."""
         step, rows, (scale, softcap) = layer.step, layer.rows, self.logits
         keys, values, balance = rows.keys, rows.values, balance_of(rows)
         pools, formats = (rows.pool.key_rows, rows.pool.value_rows), (keys.format, values.format)
-        has_offsets = softcap != 0 and balance is not None
+        has_offsets = (softcap != 0 or self.sinks is not None) and balance is not None
         query, offsets = rope_write(
             *(*qkv, *self.rotation, *pools, step.slots, *formats),
             *(balance, keys.rotation, values.rotation, has_offsets),
         )
+        if self.kind.attention.query_scale is not None:
+            query = self.scaled(query[:, :, None], options)[:, :, 0]
         *places, key_mask = step.places
         y = paged_attention(
-            *(query, *pools, *formats, *places, None, scale, softcap, planned_window(pattern)),
-            *(key_mask, offsets if has_offsets else None, values.rotation),
+            *(query, *pools, *formats, *places, self.sinks, scale, softcap),
+            *(planned_window(pattern), key_mask, offsets if has_offsets else None, values.rotation),
         )[0]
         return y[..., : values.head_dim].flatten(1)  # type: ignore[no-any-return]
 
@@ -165,8 +180,9 @@ class ComposedLayer(FusedLayer):
     ) -> Tensor:
         layer = cache.layers[self.index] if type(cache) is QuantCache else None
         if type(layer) is QuantLayer and layer.step is not None:
-            return self._step(layer, qkv, pattern)
+            return self._step(layer, qkv, pattern, options)
         heads = [x.unflatten(0, shape).transpose(1, 2) for x in rope(*qkv, *self.rotation)]
+        heads[0] = self.scaled(heads[0], options)
         return self.attend(heads, pattern, cache, options).transpose(1, 2).flatten(2).flatten(0, 1)
 
     def _add(self, block: Any, shape: Any, y: Tensor, norms: Any, x: Tensor) -> Tensor:
@@ -181,6 +197,8 @@ class ComposedLayer(FusedLayer):
         shape, x = x.shape[:2], x.flatten(0, 1)
         cos, sin = (each.expand(*shape, -1).flatten(0, 1) for each in angles)
         qkv, gate = self.without_gate(self.qkv(shape, x, self.norms[0], None))
+        if self.wide_norms:
+            qkv = self._widely_normalized(qkv)
         y = self._attention(shape, (qkv, cos, sin), pattern, cache, options)
         y = y if gate is None else y * gate.flatten(1)
         x = self._add(self.project, shape, y, (None, self.norms[1]), x)

@@ -69,7 +69,8 @@ class FusedForward(Override):
         if not (is_compiling() or args):
             if (fused := self._fused_for(layer, hidden_states, options)) is not None:
                 mask, angles = options.pop("attention_mask"), options.pop("position_embeddings")
-                return fused.run(hidden_states, angles, mask.pattern, options.pop("cache"), options)
+                angles, cache = fused.angles(*angles), options.pop("cache")
+                return fused.run(hidden_states, angles, mask.pattern, cache, options)
             self.fused = None  # which may hold weights that the layer has since given up
         return type(layer).forward(layer, hidden_states, *args, **options)  # type: ignore[no-any-return]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchqkern._architectures.base import Architecture
-from torchqkern._architectures.layer import Layer, Mixture, Mlp, Norm, activation_of
+from torchqkern._architectures.layer import Called, Layer, Mixture, Mlp, Norm, activation_of
 from torchqkern._kv.attention import attend, logit_options
 from torchqkern.hf._attention import attend_planned
 from torchqkern.hf._cache import Planned
@@ -34,7 +34,8 @@ def _own_modules(layer: nn.Module, kind: Layer, read: Reader) -> Iterator[tuple[
     attention, block = kind.attention, kind.feed_forward
     router = block.router if isinstance(block, Mixture) else None
     inner: dict[Any, Any] = {attention: (attention.query_norm, attention.key_norm), block: [router]}
-    for part in filter(None, (*_norms(kind), attention, block)):
+    fused_block = None if isinstance(block, Called) else block
+    for part in filter(None, (*_norms(kind), attention, fused_block)):
         yield part.module, (module := read.child(layer, part.module))
         for child in filter(None, inner.get(part, ())):
             yield f"{part.module}.{child.module}", read(module, child.module)
@@ -92,20 +93,26 @@ class FusedLayer:
     def _read_modules(self, layer: nn.Module) -> None:
         read, kind = self.read, self.kind.attention
         self.attention = attention = read.child(layer, kind.module)
-        self.block = read.child(layer, self.kind.feed_forward.module)
+        self.block = block = read.child(layer, (part := self.kind.feed_forward).module)
+        gives_tuple = isinstance(part, Called) and part.gives_tuple
+        self.call_block = (lambda x: block(x)[0]) if gives_tuple else block
         self.index, self.head_dim = read(attention, kind.index), read(attention, kind.head_dim)
         heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
         self.heads = read(attention, "_own_heads", heads)  # in a sharded model
         options = read(attention, kind.scale), read(attention, kind.softcap)
         self.logits = logit_options(self.head_dim, *options)[1:]
+        self.sinks = None if kind.sinks is None else read.plain(attention, kind.sinks)
+        self.turns = bool(read(attention, kind.rope.is_used, True))
         self.projections = [read(attention, name) for name in kind.projections]
         self.output = read(attention, kind.output)
         self.norms: list[Any] = [
             n and read.norm(read.child(layer, n.module), n) for n in _norms(self.kind)
         ]
-        self.head_norms: list[Any] = [
+        norms = [
             n and read.norm(read(attention, n.module), n) for n in (kind.query_norm, kind.key_norm)
         ]
+        self.head_norms: list[Any] = [None, None] if kind.norms_span_heads else norms
+        self.wide_norms: list[Any] = norms if kind.norms_span_heads else []
 
     def _check_skipped(self, layer: nn.Module) -> None:
         """No module that goes uncalled may have a hook, or add noise."""
@@ -116,7 +123,7 @@ class FusedLayer:
         if isinstance(block := kind.feed_forward, Mlp):
             if block.activation is not None:
                 skipped[f"{block.module}.{block.activation}"] = read(self.block, block.activation)
-        elif block.jitter is not None:
+        elif isinstance(block, Mixture) and block.jitter is not None:
             noises[block.module] = block.jitter
         self.may_record = False
         for name, module in skipped.items():
@@ -159,12 +166,26 @@ class FusedLayer:
         query, gate = qkv[..., :width].unflatten(-1, (-1, 2, self.head_dim)).unbind(-2)
         return torch.cat([query.flatten(-2), qkv[..., width:]], -1), gate.sigmoid()
 
+    def angles(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """The model's, as the ops take them."""
+        if cos.dtype != self.dtype:  # OLMo's stay in FP32
+            cos, sin = cos.to(self.dtype), sin.to(self.dtype)
+        if self.kind.attention.rope.per_pair:
+            cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
+        return (cos, sin) if self.turns else (torch.ones_like(cos), torch.zeros_like(sin))
+
+    def scaled(self, query: Tensor, options: Any) -> Tensor:
+        """query: (batch, heads, length, head size), after RoPE."""
+        scale = self.kind.attention.query_scale
+        factors = None if scale is None else scale(self.attention, options["position_ids"])
+        return query if factors is None else query * factors[:, None, :, None].to(query.dtype)
+
     def attend(self, qkv: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
         """Through any cache. All are (batch, heads, length, head size)."""
         (query, key, value), (visible, causal, window) = qkv, pattern
-        scale, softcap = self.logits
+        (scale, softcap), sinks = self.logits, self.sinks
         if cache is not None:
             key, value = cache.update(key, value, self.index, kwargs=options)
         if isinstance(key, Planned):
-            return attend_planned(query, key, value, pattern, scale, softcap)
-        return attend(query, key, value, visible, 0.0, causal, scale, True, softcap, window, None)
+            return attend_planned(query, key, value, pattern, scale, softcap, sinks)
+        return attend(query, key, value, visible, 0.0, causal, scale, True, softcap, window, sinks)

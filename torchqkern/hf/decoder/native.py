@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
 
-from torchqkern._architectures.layer import Mlp
+from torchqkern._architectures.layer import Called, Mlp
 from torchqkern.hf._cache import QuantCache, QuantLayer
 from torchqkern.hf._mask import Pattern
 from torchqkern.hf.decoder.layer import FusedLayer
@@ -41,7 +41,8 @@ def _arguments(make: Callable[..., Structure], *given: Any) -> Arguments:
 
 class NativeLayer(FusedLayer):
     def prepare(self) -> None:
-        self.lone_norms = [norm and _arguments(Parts.norm, norm) for norm in self.norms]
+        norms = *self.norms, *self.wide_norms
+        self.lone_norms = [norm and _arguments(Parts.norm, norm) for norm in norms]
         self.rotation = _arguments(self._rotation)
         self.before, self.after = (
             self.attempt(f"the projections {half} attention", lambda _, f: _arguments(f), make)
@@ -57,6 +58,10 @@ class NativeLayer(FusedLayer):
     def _before(self, parts: Parts) -> BeforeAttention:
         if self.kind.attention.is_gated:
             raise NotFused("the queries come with a gate")
+        if self.wide_norms:
+            raise NotFused("the norms of queries and keys span all heads")
+        if self.norms[0] is None:
+            raise NotFused("attention has no norm before it")
         whole = self._rotation(parts)
         whole.norm = parts.norm(self.norms[0])
         for name, module in zip(("query", "key", "value"), self.projections, strict=False):
@@ -64,11 +69,15 @@ class NativeLayer(FusedLayer):
         return whole
 
     def _after(self, parts: Parts) -> AfterAttention:
+        if self.norms[2] is None:
+            raise NotFused("the feed-forward block has no norm before it")
         output, norms = parts.matrix(self.read.matrix(self.output)), map(parts.norm, self.norms[1:])
         return AfterAttention(self.scale, output, *norms, self._feed_forward(parts))
 
     def _feed_forward(self, parts: Parts) -> FeedForwardPart:
         read, block, kind = self.read, self.block, self.kind.feed_forward
+        if isinstance(kind, Called):
+            raise NotFused(kind.reason)
         if isinstance(kind, Mlp):
             part, activation = FeedForwardPart(experts=1, top_k=1), self.activation(block, kind)
             matrices = [read.matrix(read(block, name)) for name in (*kind.projections, kind.down)]
@@ -112,6 +121,8 @@ class NativeLayer(FusedLayer):
     def attend(self, qkv: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
         layer = cache.layers[self.index] if type(cache) is QuantCache else None
         rows = layer.rows if type(layer) is QuantLayer and layer.step is None else None
+        if self.sinks is not None:  # which the op below does not take
+            rows = None
         if rows is not None and rows.length and not (rows.keys.padding or rows.values.padding):
             return self._append_and_attend(layer, qkv, pattern)
         return super().attend(qkv, pattern, cache, options)
@@ -119,18 +130,20 @@ class NativeLayer(FusedLayer):
     def run(self, x: Tensor, angles: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
         with _AutoDispatchBelowAutograd():
             if self.before is not None:
-                qkv, gate = _before(x, *angles, *self.before), None
+                (query, key, value), gate = _before(x, *angles, *self.before), None
             else:
                 y = self._normalized(x, 0)
-                y = torch.cat([project(y) for project in self.projections], -1)
-                y, gate = self.without_gate(y)
-                qkv = _before(y, *angles, *self.rotation)
-            y = self.attend(qkv, pattern, cache, options)
+                parts = [project(y) for project in self.projections]
+                if self.wide_norms:
+                    parts[:2] = self._normalized(parts[0], 4), self._normalized(parts[1], 5)
+                y, gate = self.without_gate(torch.cat(parts, -1))
+                query, key, value = _before(y, *angles, *self.rotation)
+            y = self.attend((self.scaled(query, options), key, value), pattern, cache, options)
             if gate is not None:
                 y.mul_(gate.transpose(1, 2))
             if self.after is not None:
                 return _after(x, y, *self.after)
             y = self.output(y.transpose(1, 2).flatten(2))
             x = x.add(self._normalized(y, 1), alpha=self.scale)
-            y = self.block(self._normalized(x, 2))
+            y = self.call_block(self._normalized(x, 2))
             return x.add(self._normalized(y, 3), alpha=self.scale)
