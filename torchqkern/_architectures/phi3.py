@@ -29,11 +29,7 @@ class Phi3(Architecture):
         return super().options(s) | original | {"sliding_window": window(s)}
 
     def rope_width(self, s: Settings) -> int:
-        head_dim = self.head_dim(s)
-        width = s.size("rope.dimension_count", head_dim)
-        if width > head_dim or width % 2:
-            raise s.refusal("rope.dimension_count", f"it must be even, and at most {head_dim}")
-        return width
+        return rope.partial_width(s, self.head_dim(s))
 
     def rope(self, s: Settings) -> Options:
         parameters, width, head_dim = super().rope(s), self.rope_width(s), self.head_dim(s)
@@ -41,5 +37,4 @@ class Phi3(Architecture):
             raise s.refusal("rope.scaling.type", "transformers' Phi-3 has no YaRN")
         if parameters["rope_type"] == "linear":  # which it takes only as a list
             parameters |= rope.listed(s, *([parameters["factor"]] * (width // 2) for _ in range(2)))
-        exact = int(width / head_dim * head_dim) == width  # transformers rounds this product down
-        return parameters | {"partial_rotary_factor": (width + 0.5 * (not exact)) / head_dim}
+        return parameters | rope.fraction(width, head_dim)

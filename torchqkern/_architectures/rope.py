@@ -90,3 +90,16 @@ def scaling(
     if kind == "longrope" or _SHORT in s.file.tensors:
         return listed(s, *(_divisors(s, name, width, factor) for name in (_SHORT, _LONG)))
     return linear(s, width, factor)
+
+
+def partial_width(s: Settings, head_dim: int) -> int:
+    """For a model whose RoPE may turn only the first features of each head."""
+    width = s.size("rope.dimension_count", head_dim)
+    if width > head_dim or width % 2:
+        raise s.refusal("rope.dimension_count", f"it must be even, and at most {head_dim}")
+    return width
+
+
+def fraction(width: int, head_dim: int) -> dict[str, Any]:
+    exact = int(width / head_dim * head_dim) == width  # transformers rounds this product down
+    return {"partial_rotary_factor": (width + 0.5 * (not exact)) / head_dim}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -52,3 +53,57 @@ class Shifted(Transform):
 
     def from_gguf(self, tensor: Tensor) -> Tensor:
         return tensor - self.offset
+
+
+@dataclass(frozen=True)
+class TiledRows(Transform):
+    """Value heads, from row `first` on. transformers keeps those of one key head together.
+
+    The file has `tiles[0]` runs, each with one head for each of the `tiles[1]` key heads.
+    """
+
+    tiles: tuple[int, int]
+    first: int = 0
+
+    def _transposed(self, tensor: Tensor, grid: tuple[int, ...]) -> Tensor:
+        heads = tensor[self.first :].unflatten(0, (*grid, -1)).transpose(0, 1).flatten(0, 2)
+        return torch.cat([tensor[: self.first], heads])
+
+    def to_gguf(self, tensor: Tensor) -> Tensor:
+        return self._transposed(tensor, self.tiles[::-1])
+
+    def from_gguf(self, tensor: Tensor) -> Tensor:
+        return self._transposed(tensor, self.tiles)
+
+
+@dataclass(frozen=True)
+class TiledColumns(Transform):
+    """As TiledRows, along each row. It takes quantized rows only if it `keeps` their blocks."""
+
+    tiles: tuple[int, int]
+
+    def keeps(self, block: int, columns: int) -> bool:
+        return 1 in self.tiles or columns % (self.tiles[0] * self.tiles[1] * block) == 0
+
+    def _transposed(self, tensor: Tensor, grid: tuple[int, ...]) -> Tensor:
+        return tensor if 1 in grid else tensor.unflatten(1, (*grid, -1)).transpose(1, 2).flatten(1)
+
+    def to_gguf(self, tensor: Tensor) -> Tensor:
+        return self._transposed(tensor, self.tiles[::-1])
+
+    def from_gguf(self, tensor: Tensor) -> Tensor:
+        return self._transposed(tensor, self.tiles)
+
+
+@dataclass(frozen=True)
+class Decay(Transform):
+    """The file holds -exp(A_log), with its heads in this `order`."""
+
+    moves_rows: ClassVar[bool] = False
+    order: Transform
+
+    def to_gguf(self, tensor: Tensor) -> Tensor:
+        return self.order.to_gguf(-tensor.exp())
+
+    def from_gguf(self, tensor: Tensor) -> Tensor:
+        return self.order.from_gguf(tensor).neg().log()

@@ -88,7 +88,11 @@ def _zeros_like(weight: QuantTensor, **options: Any) -> QuantTensor:
 
 def _copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(target, QuantTensor):
-        return target.copy_(source.dequantize(torch.float32), non_blocking)  # type: ignore[call-arg]
+        values = source.dequantize(torch.float32)  # type: ignore[call-arg]
+        if tiles := source._settings.get("tiles"):  # type: ignore[attr-defined]
+            # From a TiledLinear's state dict, for a float layer, which will not reorder its input.
+            values = values.unflatten(1, (*tiles, -1)).transpose(1, 2).flatten(1)
+        return target.copy_(values, non_blocking)
     if source.shape != target.shape:
         raise ValueError(
             f"a QuantTensor of shape {tuple(target.shape)} can be overwritten only by a tensor of "

@@ -16,11 +16,12 @@ from transformers.cache_utils import (
 )
 
 from torchqkern._formats import kv_name
-from torchqkern._kv.checks import cache_device, check_floats, integer
+from torchqkern._kv.checks import cache_device, check_floats, integer, is_capturing
 from torchqkern._kv.contiguous import Contiguous
 from torchqkern._kv.encoding import Rotate, encodings, rotated
 from torchqkern._kv.step import DecodeStep
 from torchqkern.hf import _long_rope
+from torchqkern.hf._states import States
 
 
 class Planned(NamedTuple):
@@ -183,6 +184,7 @@ class QuantCache(Cache):
                 )
         super().__init__(layers=layers)
         self.quant_layers = [layer for layer in layers if isinstance(layer, QuantLayer)]
+        self.states = States(layers)
         self.position: Tensor | None = None  # on the device, while a step is recorded
         self.replay: Any = None  # while decode steps go through a graph; see _replay.py
         self.rope = _long_rope.Guard.of(config)
@@ -198,20 +200,30 @@ class QuantCache(Cache):
         if self.rope is not None and not is_compiling():
             # `generate` asks this first, and has no other way to hand a cache its model.
             _long_rope.follow(sys._getframe(1).f_locals.get("self"))
+        return self._length(layer_idx)
+
+    def _length(self, layer_idx: int) -> Any:
+        """A recurrent layer counts on the device, and attention on the host."""
+        if (
+            self.quant_layers
+            and layer_idx < len(self.layers)
+            and self.layers[layer_idx] in self.states.layers
+        ):
+            return self.quant_layers[0].get_seq_length()
         return super().get_seq_length(layer_idx)
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
         """A recorded step's mask is that of a first token: all that it says is the window."""
-        return 0 if self.position is not None else super().get_seq_length(layer_idx)
+        return 0 if self.position is not None else self._length(layer_idx)
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         """Each forward pass asks this before its layers run."""
         if self.position is not None:
             return query_length, 0
         if not is_compiling():
-            self._check_whole()
+            self.check_whole(may_wait=query_length > 1)
             if self.rope is not None:
-                self.rope.check(self, super().get_seq_length(layer_idx), query_length)
+                self.rope.check(self, self._length(layer_idx), query_length)
         return super().get_mask_sizes(query_length, layer_idx)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:  # type: ignore[override]
@@ -220,8 +232,9 @@ class QuantCache(Cache):
             return super().reorder_cache(beam_idx)  # type: ignore[arg-type]
         for each in rows:
             each.shuffle(beam_idx)  # type: ignore[union-attr]
+        self.states.shuffle(beam_idx)
 
-    def _check_whole(self) -> None:
+    def check_whole(self, may_wait: bool) -> None:
         if not self.quant_layers:
             return
         first, last = (self.quant_layers[i].get_seq_length() for i in (0, -1))
@@ -229,6 +242,11 @@ class QuantCache(Cache):
             raise RuntimeError(
                 f"this cache holds {first} positions in its first layer and {last} in its last: a "
                 "call was interrupted. Call its reset(), and give the model the whole sequence"
+            )
+        if self.states and not is_capturing() and self.states.are_past(last, may_wait):
+            raise RuntimeError(
+                f"this cache's recurrent state is past the {last} positions of its keys: a call "
+                "was interrupted. Call its reset(), and give the model the whole sequence"
             )
 
     def __repr__(self) -> str:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ class _Recording:
         self.steps: list[DecodeStep] = decode_steps(self.rows, is_padded, undo_to, until)
         shape = 2, self.rows[0].pool.blocks, 1
         self.tokens, self.positions = torch.empty(shape, dtype=torch.int64, device=device)
+        self.states = cache.states.tensors()
         self.replay: Run | None = None
 
     def fits(self, cache: QuantCache, is_padded: bool) -> bool:
@@ -44,6 +46,8 @@ class _Recording:
             and self.tokens.is_inference() == torch.is_inference_mode_enabled()
             and [layer.rows for layer in cache.quant_layers] == self.rows
             and all(step.fits(undo_to) for step in self.steps)
+            and cache.states.obstacle() is None
+            and all(map(is_, cache.states.tensors(), self.states))
         )
 
     def plan(self, tokens: Tensor, mask: Tensor | None, positions: Tensor | None) -> None:
@@ -97,11 +101,13 @@ class Replay:
         """The decoder's output, or None if it must take this step itself."""
         cache.get_mask_sizes(1, 0)  # which checks that the cache can go on
         recording, snapshot, result = self._recording, self._snapshot, None
+        if cache.states and snapshot is not None and not snapshot.is_current():
+            recording = snapshot = None  # a stale step would spoil the states for good
         if recording is not None and recording.fits(cache, mask is not None):
             assert recording.replay is not None and snapshot is not None
             recording.plan(tokens, mask, positions)
             result = recording.replay()
-            if not snapshot.is_current():  # the step below writes the same rows again
+            if not (cache.states or snapshot.is_current()):  # the step below rewrites its rows
                 result = None
         elif recording is None and snapshot is not None and snapshot.is_current():
             return None
@@ -125,15 +131,23 @@ class Replay:
         assert record is not None
         is_whole = all(layer.rows is not None for layer in cache.quant_layers)
         reason = obstacle(model) if is_whole else "it leaves a layer of the cache unused"
-        if reason is None:
+        if (reason := reason or cache.states.obstacle()) is None:
             recording = _Recording(cache, tokens.device, rest[0] is not None, self.until)
             recording.plan(tokens, *rest)
+            states = [(state, state.clone()) for state in recording.states]
             try:
                 result, recording.replay = record(partial(recording.run, forward.original, cache))
             except NotRecordable as error:
                 reason, result = str(error), error.result
             except NotImplementedError as error:
                 reason, recording = str(error), None
+            if states:  # however often or far the step has run, they must move once
+                for state, before in states:
+                    state.copy_(before)
+                if recording is None or recording.replay is None:
+                    recording = None
+                else:
+                    result = recording.replay()
         self._snapshot = Snapshot(model)
         if reason is None:
             self._recording = recording
@@ -189,10 +203,12 @@ class DecoderForward(Override):
 
 def arm(cache: Any, device: torch.device, until: int = 0) -> bool:
     """Has the cache's decode steps replayed, on a device that has graphs. Tells whether it did."""
-    if type(cache) is not QuantCache or len(cache.quant_layers) != len(cache.layers):
+    if type(cache) is not QuantCache or not cache.quant_layers or recorder_for(device) is None:
         return False
-    if recorder_for(device) is None:
+    if len(cache.quant_layers) + len(cache.states) != len(cache.layers):
         return False
+    if cache.states:
+        cache.check_whole(may_wait=True)  # which no single step does
     cache.replay = cache.replay or Replay()
     cache.replay.until = until
     return True

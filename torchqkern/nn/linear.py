@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -42,6 +43,21 @@ class QuantLinear(QuantModule, nn.Linear):
         layer = cls(quantize(linear.weight, format), bias, activations=activations)
         return layer.train(linear.training)
 
+    def _take_settings(self, settings: Mapping[str, Any]) -> None:
+        """The order of the columns is the new weight's, whatever it was here."""
+        super()._take_settings(settings)
+        self._order_columns(settings.get("tiles"))
+
+    def _order_columns(self, tiles: Sequence[int] | None) -> None:
+        """Makes this a TiledLinear, or with None a plain one again."""
+        if tiles is not None:
+            if type(self) not in (QuantLinear, TiledLinear):
+                raise ValueError(f"a {type(self).__name__} cannot take the weight of a TiledLinear")
+            self.__class__, self.tiles = TiledLinear, tuple(tiles)
+        elif type(self) is TiledLinear:
+            self.__class__ = QuantLinear  # type: ignore[assignment]
+            del self.tiles
+
     def forward(self, input: Tensor) -> Tensor:
         held: dict[str, Any] = self._parameters
         try:  # Module.__getattr__ would take a sixth of a small call
@@ -53,3 +69,23 @@ class QuantLinear(QuantModule, nn.Linear):
     def extra_repr(self) -> str:
         mode = f", activations={self.activations}" if self.activations else ""
         return f"{super().extra_repr()}, format={self.weight.format}{mode}"  # type: ignore[attr-defined]
+
+
+class TiledLinear(QuantLinear):
+    """Its weight's columns are not in the order of its input, so it reorders the input.
+
+    That makes a grid of `tiles[1]` by `tiles[0]` runs of features, and the columns are the
+    transposed grid. Moving them would cut through the weight's blocks.
+    """
+
+    _settings = ("activations", "tiles")
+    tiles: tuple[int, ...]
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if not isinstance(state_dict.get(prefix + "weight", self.weight), QuantTensor):
+            self._order_columns(None)
+
+    def forward(self, input: Tensor) -> Tensor:
+        grid = input.unflatten(-1, (*self.tiles[::-1], -1))
+        return super().forward(grid.transpose(-3, -2).flatten(-3))

@@ -3,12 +3,15 @@
 import math
 import warnings
 from collections import Counter
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from torchqkern._architectures.transforms import TiledColumns, Transform
+from torchqkern._formats import lookup
 from torchqkern._gguf import GgufFile
 from torchqkern._gguf.file import has_kernel, is_float
 from torchqkern._gguf.header import TensorInfo
@@ -96,6 +99,15 @@ class _Loader:
             module.keep_on_cpu = True  # type: ignore[assignment]
         return True
 
+    def load_matrix(self, module: Any, sources: list[Source]) -> None:
+        order, block = sources[0].transform, lookup(sources[0].type.name).block
+        tiles = None
+        if isinstance(order, TiledColumns) and not order.keeps(block, module.in_features):
+            tiles, sources = order.tiles, [replace(part, transform=Transform()) for part in sources]
+        hold(module, nn.Parameter(self.quantized(sources, self.device), False))
+        if tiles is not None:
+            module._order_columns(tiles)
+
     def load(self, prefix: str, module: nn.Module) -> None:
         if _hf_experts.is_experts(module) and self.load_experts(prefix, module):
             return
@@ -106,7 +118,7 @@ class _Loader:
             types = {source.type for source in self.sources[name]}
             is_matrix = isinstance(module, nn.Linear | nn.Embedding) and key == "weight"
             if is_matrix and len(types) == 1 and all(map(_stays_quantized, self.sources[name])):
-                hold(module, nn.Parameter(self.quantized(self.sources[name], self.device), False))
+                self.load_matrix(module, self.sources[name])
             else:
                 setattr(module, key, nn.Parameter(self.plain(name, empty.shape).to(self.device)))
 
