@@ -43,6 +43,13 @@ def arranged(module: Any, name: str, tensor: Tensor) -> Tensor:
     return _gate_first(module, tensor) if name.startswith("gate_up") else tensor
 
 
+def unarranged(module: Any, name: str, tensor: Tensor) -> Tensor:
+    """The inverse of `arranged`."""
+    if name.startswith("gate_up") and not getattr(module, "is_concatenated", True):
+        tensor = torch.stack(tensor.chunk(2, dim=1), dim=2).flatten(1, 2)
+    return tensor.mT.contiguous() if module.is_transposed and name in _WEIGHTS else tensor
+
+
 def weight(module: Any, name: str) -> Tensor:
     """The float "gate_up" or "down", in QuantExperts' layout."""
     return arranged(module, f"{name}_proj", getattr(module, f"{name}_proj").detach())

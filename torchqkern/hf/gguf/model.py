@@ -61,6 +61,7 @@ class _Loader:
     def __init__(self, settings: Settings, model: PreTrainedModel, placement: Placement) -> None:
         self.file, (self.dtype, self.device, self.cpu_moe) = settings.file, placement
         self.sources = find_sources(settings, model)
+        self.kept_in_fp32 = tuple(model._keep_in_fp32_modules_strict or ())
         self.expanded: dict[str, TensorInfo] = {}
 
     def quantized(self, sources: list[Source], device: torch.device) -> QuantTensor:
@@ -69,35 +70,45 @@ class _Loader:
         rows = torch.atleast_2d(rows).to(device)
         return QuantTensor.from_ggml(rows, sources[0].type.name, self.dtype)
 
-    def floats(self, source: Source) -> Tensor:
+    def floats(self, source: Source, dtype: torch.dtype) -> Tensor:
         if not is_float(source.type):
             self.expanded[source.name] = self.file.tensors[source.name]
-        dtype = self.dtype if source.transform.moves_rows else torch.float32
-        return source.arranged(self.file.read(source.name).floats(dtype)).to(self.dtype)
+        wide = dtype if source.transform.moves_rows else torch.float32
+        return source.arranged(self.file.read(source.name).floats(wide)).to(dtype)
 
     def plain(self, name: str, shape: torch.Size) -> Tensor:
-        parts = [self.floats(source) for source in self.sources[name]]
+        dtype = torch.float32 if name.endswith(self.kept_in_fp32) else self.dtype
+        parts = [self.floats(source, dtype) for source in self.sources[name]]
         if not parts:
             return torch.zeros(shape, dtype=self.dtype)
         return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)).view(shape)
 
-    def load_experts(self, prefix: str, module: nn.Module) -> bool:
+    def load_float_stacks(self, prefix: str, module: nn.Module, keys: list[str]) -> None:
+        """Experts' weights or biases, which a model may keep transposed or interleaved."""
+        device = torch.device("cpu") if self.cpu_moe else self.device
+        for key in keys:
+            parts = [self.floats(source, self.dtype) for source in self.sources[f"{prefix}.{key}"]]
+            stack = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+            setattr(module, key, nn.Parameter(_hf_experts.unarranged(module, key, stack).to(device)))
+
+    def load_experts(self, prefix: str, module: nn.Module) -> None:
         """One kernel runs all their weights, so these stay quantized only if each of them can."""
         first, down = (self.sources[f"{prefix}.{key}_proj"] for key in ("gate_up", "down"))
+        keys = list(module._parameters)
         if not all(map(_stays_quantized, first + down)):
             if self.cpu_moe:
                 raise ValueError(
                     f"cpu_moe keeps quantized experts on the CPU, and {prefix} of {self.file.path} "
                     f"is in {', '.join(sorted({source.type.name for source in first + down}))}"
                 )
-            return False
+            return self.load_float_stacks(prefix, module, keys)
+        self.load_float_stacks(prefix, module, [key for key in keys if key.endswith("_bias")])
         device = torch.device("cpu") if self.cpu_moe else self.device
         weights = tuple(self.quantized([source], device) for source in first)
         gate_up = weights if len(weights) == 2 else weights[0]
         become(module, _hf_experts.quantized(module, gate_up, self.quantized(down, device)))
         if self.cpu_moe:
             module.keep_on_cpu = True  # type: ignore[assignment]
-        return True
 
     def load_matrix(self, module: Any, sources: list[Source]) -> None:
         order, block = sources[0].transform, lookup(sources[0].type.name).block
@@ -109,8 +120,11 @@ class _Loader:
             module._order_columns(tiles)
 
     def load(self, prefix: str, module: nn.Module) -> None:
-        if _hf_experts.is_experts(module) and self.load_experts(prefix, module):
-            return
+        if _hf_experts.is_experts(module):
+            return self.load_experts(prefix, module)
+        for key, empty in list(module.named_buffers(recurse=False)):
+            if (name := f"{prefix}.{key}") in self.sources:
+                setattr(module, key, self.plain(name, empty.shape).to(self.device))
         for key, empty in list(module.named_parameters(recurse=False)):
             name = f"{prefix}.{key}"
             if name not in self.sources:  # tied to an earlier one

@@ -12,9 +12,16 @@ from torchqkern._architectures import ARCHITECTURES, READERS
 from torchqkern._architectures.transforms import Transform
 from torchqkern._gguf.file import can_decode
 from torchqkern._gguf.settings import Settings
+from torchqkern.nn import _hf_experts
 
 _QKV = ("attn_q", "attn_k", "attn_v")
 _PARAMETER = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*?)(?:\.(weight|bias))?")
+# By how a parameter's path ends: the stacks that make it, and their suffix.
+_EXPERTS = {
+    "experts.gate_up_proj": (("ffn_gate_exps", "ffn_up_exps"), "weight"),
+    "experts.gate_up_proj_bias": (("ffn_gate_exps", "ffn_up_exps"), "bias"),
+    "experts.down_proj_bias": (("ffn_down_exps",), "bias"),
+}
 
 
 @dataclass(frozen=True)
@@ -48,11 +55,12 @@ class Names:
         own = self._architecture.tensor_names.get(f"{path}.{suffix}" if suffix else path)
         if own is not None:
             return [Name(layer, *own.partition(".")[::2])]
+        for end, (stacks, kind) in _EXPERTS.items():
+            if path.endswith(end):
+                return [Name(layer, stack, kind) for stack in stacks]
         path = ".".join(self._architecture.renamed.get(part, part) for part in path.split("."))
         path = f"model.layers.0.{path}" if layer else path
-        halves = ("gate", "up") if path.endswith("experts.gate_up_proj") else ("gate_up",)
-        found = [self._map[path.replace("gate_up", half)] for half in halves]
-        return [Name(layer, name.removeprefix("blk.0."), suffix or "weight") for name in found]
+        return [Name(layer, self._map[path].removeprefix("blk.0."), suffix or "weight")]
 
 
 @dataclass(frozen=True)
@@ -110,7 +118,7 @@ class _Finder:
         if others:
             if self.has(fused := name.beside("ffn_gate_up_exps")):
                 return [self.source(fused, shape)]
-            return [self.source(half, (shape[0], shape[1] // 2, shape[2])) for half in names]
+            return [self.source(half, (shape[0], shape[1] // 2, *shape[2:])) for half in names]
         if not self.has(name):
             for tensor, total, held in self.architecture.shares(name.tensor, self.config):
                 if self.has(joined := name.beside(tensor)):
@@ -127,10 +135,21 @@ class _Finder:
         return [self.source(name, shape)]
 
 
+def _shapes(model: PreTrainedModel) -> dict[str, tuple[int, ...]]:
+    """Of each parameter and saved buffer. Experts have QuantExperts' layout, as in the file."""
+    saved = model.state_dict().keys()
+    tensors = [*model.named_parameters(), *(x for x in model.named_buffers() if x[0] in saved)]
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors}
+    for prefix, module in model.named_modules():
+        if _hf_experts.is_experts(module):
+            shapes |= {f"{prefix}.{key}_proj": x for key, x in _hf_experts.shapes(module).items()}
+    return shapes
+
+
 def find_sources(s: Settings, model: PreTrainedModel) -> dict[str, list[Source]]:
     """For each parameter of a model on the meta device. Raises unless file and model agree."""
     file, finder = s.file, _Finder(s, model.config)
-    sources = {name: finder.find(name, tuple(p.shape)) for name, p in model.named_parameters()}
+    sources = {name: finder.find(name, shape) for name, shape in _shapes(model).items()}
     used = {source.name: source.type for parts in sources.values() for source in parts}
     known, unused = used.keys() | s.used_tensors, finder.architecture.unused_tensors
     if extra := [
