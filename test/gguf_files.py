@@ -57,12 +57,40 @@ FAMILIES = {
         {"num_hidden_layers": 4, "sliding_window": 5}
         | {"rope_parameters": {"full_attention": _YARN, "sliding_attention": _UNSCALED}},
     ),
+    "gpt_oss": (
+        "gpt-oss",
+        {"head_dim": 32, "sliding_window": 5, "rope_parameters": _YARN | {"truncate": False}},
+    ),
+    "glm4_moe": (
+        "glm4moe",
+        {"head_dim": 32, "n_routed_experts": 8, "n_group": 2, "routed_scaling_factor": 2.5}
+        | {"use_qk_norm": True, "attention_bias": True, **_EXPERTS},
+    ),
+    "gemma4_text": (
+        "gemma4",
+        {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+        | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 5}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 264},
+    ),
 }
 _ALL = MODELS | FAMILIES
 _INTERLEAVED = ("llama", "granite", "granitemoe", "mistral3", "smollm3")
+# By the end of a parameter's name: what the converter calls it, where it does not ask the map.
+_UNMAPPED = {
+    "sinks": "attn_sinks.weight",
+    "e_score_correction_bias": "exp_probs_b.bias",
+    "layer_scalar": "layer_output_scale.weight",
+    "scale": "ffn_gate_inp.scale",
+    "per_expert_scale": "ffn_down_exps.scale",
+}
 MERGES = ["h e", "l l", "he ll", "hell o", "Ġ t", "1 2"]
 TOKENS = ["<s>", "<|im_end|>", *bytes_to_unicode().values(), *(m.replace(" ", "") for m in MERGES)]
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}assistant: "
+
+
+def _saved_buffers(model):
+    return [(name, x) for name, x in model.named_buffers() if name in model.state_dict()]
 
 
 def small_model(model_type="llama", **options):
@@ -70,7 +98,10 @@ def small_model(model_type="llama", **options):
     own = {"vocab_size": len(TOKENS), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     own |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": None}
     own |= {"max_position_embeddings": 512, "rms_norm_eps": 1e-3, "attn_implementation": "eager"}
-    return tiny_model(model_type, **own | copy.deepcopy(_ALL[model_type][1]) | options)
+    model = tiny_model(model_type, **own | copy.deepcopy(_ALL[model_type][1]) | options)
+    for _, buffer in _saved_buffers(model):
+        buffer.add_(torch.randn_like(buffer), alpha=0.2)
+    return model
 
 
 def _rope_metadata(config):
@@ -86,6 +117,40 @@ def _rope_metadata(config):
     return metadata
 
 
+def _gemma4_metadata(model):
+    c, layers = model.config, model.model.layers
+    sliding = [kind == "sliding_attention" for kind in c.layer_types]
+    own = {
+        "attention.sliding_window_pattern": sliding,
+        "attention.head_count_kv": [4 // x.self_attn.num_key_value_groups for x in layers],
+        "attention.shared_kv_layers": c.num_kv_shared_layers,
+        "feed_forward_length": [layer.mlp.intermediate_size for layer in layers],
+        "embedding_length_per_layer_input": c.hidden_size_per_layer_input,
+        "expert_used_count": c.top_k_experts,
+        "rope.freq_base_swa": c.rope_parameters["sliding_attention"]["rope_theta"],
+    }
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        own |= {key: layers[-1].self_attn.head_dim, f"{key}_swa": layers[0].self_attn.head_dim}
+    return own
+
+
+def _own_metadata(model, architecture):
+    c = model.config
+    if architecture == "smollm3":
+        return {"attention.rope_pattern": list(map(bool, c.no_rope_layers))}
+    if architecture == "glm4moe":
+        return {
+            "expert_group_count": c.n_group,
+            "expert_group_used_count": c.topk_group,
+            "expert_shared_count": c.n_shared_experts,
+            "expert_weights_scale": c.routed_scaling_factor,
+            "expert_weights_norm": c.norm_topk_prob,
+            "expert_gating_func": 2,
+            "leading_dense_block_count": c.first_k_dense_replace,
+        }
+    return _gemma4_metadata(model) if architecture == "gemma4" else {}
+
+
 def metadata_of(model):
     c, architecture = model.config, _ALL[model.config.model_type][0]
     head_dim = model.model.layers[0].self_attn.head_dim
@@ -94,6 +159,7 @@ def metadata_of(model):
     own |= {"rope.dimension_count": rotated, **_rope_metadata(c)}
     if c.rope_parameters.get("rope_type") == "longrope":
         own["rope.scaling.attn_factor"] = model.model.rotary_emb.attention_scaling
+    special = _own_metadata(model, architecture)
     for key, name in {
         "block_count": "num_hidden_layers",
         "context_length": "max_position_embeddings",
@@ -112,9 +178,9 @@ def metadata_of(model):
         "residual_scale": "residual_multiplier",
         "logit_scale": "logits_scaling",
     }.items():
-        own[key] = getattr(c, name, None) or None
-    if architecture == "smollm3":
-        own["attention.rope_pattern"] = list(map(bool, c.no_rope_layers))
+        if key not in special:
+            own[key] = getattr(c, name, None) or None
+    own |= special
     metadata = {"general.architecture": architecture}
     metadata |= {f"{architecture}.{key}": value for key, value in own.items()}
     if c.vocab_size == len(TOKENS):
@@ -142,21 +208,33 @@ def _named_parts(model):
     architecture = _ALL[model.config.model_type][0]
     number = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
+    for name, parameter in [*model.named_parameters(), *_saved_buffers(model)]:
         value, layer = parameter.detach(), "blk." + name.removeprefix("model.layers.").split(".")[0]
-        if name.endswith("experts.gate_up_proj"):
+        if architecture == "gpt-oss" and "experts" in name:
+            suffix, value = ("bias", value) if name.endswith("bias") else ("weight", value.mT)
+            if "down" in name:
+                yield f"{layer}.ffn_down_exps.{suffix}", value
+            else:
+                yield f"{layer}.ffn_gate_exps.{suffix}", value[:, ::2]
+                yield f"{layer}.ffn_up_exps.{suffix}", value[:, 1::2]
+        elif own := _UNMAPPED.get(name.split(".")[-1]):
+            yield f"{layer}.{own}", value
+        elif name.endswith("experts.gate_up_proj"):
             gate, up = value.chunk(2, dim=1)
             yield f"{layer}.ffn_gate_exps.weight", gate
             yield f"{layer}.ffn_up_exps.weight", up
         elif name.endswith("experts.down_proj"):
             yield f"{layer}.ffn_down_exps.weight", value
         else:
-            name = name.replace("router.weight", "router.layer.weight")
+            name = name.replace("moe.router.weight", "moe.router.layer.weight")
             yield names.get_name(name, try_suffixes=(".weight", ".bias")), value
 
 
 def _rope_tensors(model):
     rope, rotary = model.config.rope_parameters, model.model.rotary_emb
+    if model.config.model_type == "gemma4_text":
+        divisors = torch.where(rotary.full_attention_inv_freq > 0, 1.0, 1e30)
+        return {"rope_freqs.weight": (divisors, Type.F32)}
     if rope.get("rope_type") == "llama3":
         unscaled, _ = rotary.compute_default_rope_parameters(model.config)
         return {"rope_freqs.weight": (unscaled / rotary.inv_freq, Type.F32)}
@@ -170,17 +248,17 @@ def _rope_tensors(model):
 def tensors_of(model, format="q8_0"):
     """name: (data, type). `format` may be a function of the name. The model is rounded to match."""
     architecture, config = _ALL[model.config.model_type][0], model.config
-    heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
+    heads = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
     tensors = _rope_tensors(model)
     for name, value in _named_parts(model):
-        if value.dim() == 1 or "gate_inp" in name:
-            shift = architecture.startswith("gemma") and name.endswith("norm.weight")
-            data, kind = (value + shift).squeeze(0), Type.F32
+        if value.dim() == 1 or "gate_inp" in name or name.endswith(".bias"):
+            shift = architecture in ("gemma2", "gemma3") and name.endswith("norm.weight")
+            data, kind = (value.squeeze(0) if value.dim() > 1 else value) + shift, Type.F32
         else:
             data, kind = _stored(value, format(name) if callable(format) else format)
         part = name.split(".")[-2]
         if architecture in _INTERLEAVED and part in heads:
-            halves = torch.arange(len(data)).view(heads[part], 2, -1)
+            halves = torch.arange(len(data)).view(getattr(config, heads[part]), 2, -1)
             data = data[torch.stack(halves.unbind(1), dim=-1).flatten()]
         tensors[name] = data, kind
     return tensors

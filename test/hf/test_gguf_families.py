@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from gguf_files import FAMILIES, load_exactly, metadata_of, small_model, tensors_of, write
+from tiny_models import formats
 from transformers import AutoModelForCausalLM
 
 from torchqkern.hf import QuantCache, load_gguf, optimize_
@@ -15,6 +16,22 @@ from torchqkern.hf.decoder.native import NativeLayer
 # Past every window and original context.
 TOKENS = torch.randint(2, 256, (2, 18), generator=torch.Generator().manual_seed(0))
 CASES = {name: (name, {}) for name in FAMILIES}
+CASES["gemma4_shared"] = (
+    "gemma4_text",
+    {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
+    | {"attention_k_eq_v": False},
+)
+CASES["gemma4_moe"] = (
+    "gemma4_text",
+    {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+    | {"hidden_size_per_layer_input": 0},
+)
+# The layers that run as transformers has them, and why.
+STOCK = {
+    "gemma4_text": dict.fromkeys([2, 3], "hands its keys"),
+    "gemma4_shared": dict.fromkeys([0, 1], "hands its keys") | dict.fromkeys([2, 3], "another"),
+    "gemma4_moe": dict.fromkeys(range(4), "experts run beside"),
+}
 each_case = pytest.mark.parametrize("case", CASES)
 
 
@@ -60,8 +77,16 @@ def stepwise(model):
     return torch.cat([model(x, cache=cache).logits for x in TOKENS.split([9, 6, 1, 1, 1], 1)], 1)
 
 
-def forbid_stock_layers(model, monkeypatch):
-    monkeypatch.setattr(type(model.model.layers[0]), "forward", None)
+def stock_layers_of(model, monkeypatch):
+    """A set that gains the index of each layer whose class's own forward runs."""
+    ran, kind = set(), type(model.model.layers[0])
+
+    def noted(layer, *args, stock=kind.forward, **options):
+        ran.add(layer.self_attn.layer_idx)
+        return stock(layer, *args, **options)
+
+    monkeypatch.setattr(kind, "forward", noted)
+    return ran
 
 
 @each_case
@@ -71,11 +96,12 @@ def test_logits_are_the_models_own(case, kind, written, monkeypatch):
     expected = original(TOKENS).logits
     monkeypatch.setattr(forward, "kind_for", lambda device: kind)
     model = load_exactly(path, optimize=kind is not None)
-    assert all(p.format == "q8_0" for name, p in model.named_parameters() if "q_proj.w" in name)
-    if kind is not None:
-        forbid_stock_layers(model, monkeypatch)
+    large = [name for name, p in model.named_parameters() if p.numel() > 1024]
+    assert {formats(model)[name] for name in large} == {"q8_0"}
+    stock = stock_layers_of(model, monkeypatch)
     assert_close(model(TOKENS).logits, expected)
     assert_close(stepwise(model), expected)
+    assert kind is None or stock == set(STOCK.get(case, ()))
 
 
 @each_case
@@ -104,8 +130,10 @@ def test_it_runs_in_bf16_and_is_saved_quantized(case, written, tmp_path):
     assert (logits - expected).norm(dim=-1).median() < 0.1 * expected.norm(dim=-1).median()
     model.save_pretrained(tmp_path)
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert all(layer.fused for layer in optimize_(reloaded).layers)
-    assert reloaded.model.layers[0].self_attn.q_proj.weight.format == "q8_0"
+    for index, layer in enumerate(optimize_(reloaded).layers):
+        reason = STOCK.get(case, {}).get(index)
+        assert layer.fused if reason is None else not layer.fused and reason in layer.note
+    assert formats(reloaded) == formats(model)
     assert torch.equal(reloaded(TOKENS).logits, logits)
 
 
@@ -120,6 +148,21 @@ def test_it_runs_in_bf16_and_is_saved_quantized(case, written, tmp_path):
         ("olmo2", "attention.clamp_kqv", 8.0),
         ("olmo3", "attention.sliding_window_pattern", [True]),
         ("olmo3", "rope.scaling.yarn_log_multiplier", 1.0),
+        ("gpt_oss", "rope.freq_base_swa", 100.0),
+        ("gpt_oss", "expert_weights_scale", 2.0),
+        ("glm4_moe", "expert_gating_func", 1),
+        ("glm4_moe", "expert_group_count", 3),
+        ("glm4_moe", "leading_dense_block_count", 2),
+        ("glm4_moe", "nextn_predict_layers", 2),
+        ("glm4_moe", "rope.dimension_sections", [4, 2, 2, 0]),
+        ("gemma4_text", "attention.sliding_window_pattern", [True] * 4),
+        ("gemma4_text", "attention.head_count_kv", [2, 1, 4, 1]),
+        ("gemma4_text", "attention.head_count_kv", [2, 3, 2, 3]),
+        ("gemma4_text", "attention.shared_kv_layers", 3),
+        ("gemma4_text", "attention.key_length", 16),
+        ("gemma4_text", "rope.dimension_count_swa", 8),
+        ("gemma4_text", "rope.scaling.factor", 8.0),
+        ("gemma4_shared", "feed_forward_length", [96, 96, 128, 128]),
     ],
 )
 def test_a_key_that_cannot_be_followed_is_named(case, key, value, changed):
@@ -152,3 +195,36 @@ def test_smollm3_by_default_turns_nothing_in_every_fourth_layer(tmp_path):
         each(TOKENS)
         each.model.layers[3].self_attn.use_rope = 1
     assert_close(model(TOKENS).logits, original(TOKENS).logits)
+
+
+def test_gpt_oss_experts_in_floating_point_get_the_models_layout(tmp_path):
+    original = small_model("gpt_oss")
+    path = write(tmp_path / "model.gguf", metadata_of(original), tensors_of(original, "f16"))
+    assert_close(stepwise(load_exactly(path)), original(TOKENS).logits)
+
+
+def test_glms_drafting_block_is_passed_over_and_its_router_stays_in_fp32(written, tmp_path):
+    original, _, metadata, tensors = written("glm4_moe")
+    drafting = {k.replace("blk.1.", "blk.2."): v for k, v in tensors.items() if "blk.1." in k}
+    drafting["blk.2.nextn.enorm.weight"] = tensors["output_norm.weight"]
+    keys = {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1}
+    layers = load_gguf(write(tmp_path / "m.gguf", metadata | keys, tensors | drafting)).model.layers
+    assert len(layers) == 2
+    expected = original.model.layers[1].mlp.gate.state_dict()
+    torch.testing.assert_close(layers[1].mlp.gate.state_dict(), expected, atol=0, rtol=0)
+
+
+def test_gemma4_passes_over_the_keys_of_layers_that_share(written, tmp_path):
+    original, _, metadata, tensors = written("gemma4_shared")
+    parts = ("attn_k", "attn_v", "attn_k_norm")
+    unused = {f"blk.2.{part}.weight": tensors[f"blk.0.{part}.weight"] for part in parts}
+    model = load_exactly(write(tmp_path / "model.gguf", metadata, tensors | unused))
+    assert_close(model(TOKENS).logits, original(TOKENS).logits)
+
+
+def test_gemma4_refuses_other_divisors_of_its_rope(written, tmp_path):
+    _, _, metadata, tensors = written("gemma4_text")
+    divisors, kind = tensors["rope_freqs.weight"]
+    other = {"rope_freqs.weight": (divisors.clamp(max=8), kind)}
+    with pytest.raises(ValueError, match=r"rope_freqs\.weight must hold ones"):
+        load_gguf(write(tmp_path / "model.gguf", metadata, tensors | other))

@@ -175,6 +175,16 @@ def layer_types(s: Settings, window: int | None, period: int) -> list[str]:
     return ["sliding_attention" if window and each else "full_attention" for each in sliding]
 
 
+def main_layers(s: Settings) -> int:
+    """Without the last blocks, which only draft tokens, and whose tensors this accounts for."""
+    blocks, drafting = s.size("block_count"), s.get("nextn_predict_layers", int, 0)
+    if not 0 <= drafting < blocks:
+        raise s.refusal("nextn_predict_layers", f"it must be fewer than the {blocks:,} blocks")
+    starts = tuple(f"blk.{layer}." for layer in range(blocks - drafting, blocks))
+    s.used_tensors.update(name for name in s.file.tensors if name.startswith(starts))
+    return blocks - drafting
+
+
 def routing(s: Settings, count_option: str, normalizes: bool = True) -> Options:
     count, used = s.size("expert_count"), s.size("expert_used_count")
     if used > count:

@@ -44,7 +44,8 @@ class Attention:
     output: Name = "o_proj"
     query_norm: Norm | None = None  # of each head, before RoPE
     key_norm: Norm | None = None
-    norms_span_heads: bool = False  # each of those two is over all heads at once
+    value_norm: Norm | None = None  # of each head, with no weight
+    norms_span_heads: bool = False  # those of queries and keys are each over all heads at once
     rope: Rope = Rope()
     # Given the module and the positions, a factor for each token's query, if there is any.
     query_scale: Callable[[Any, Tensor], Tensor | None] | None = None
@@ -108,6 +109,8 @@ class Layer:
     after_feed_forward: Norm | None = None
     residual_scale: Name | None = None
     dropouts: tuple[Name, ...] = ()  # nn.Dropout children, on what is added to x
+    # What the layer does last, given its module, x, and its other arguments. It may write to x.
+    finish: Callable[..., Tensor] | None = None
 
 
 # What transformers' ACT2FN makes, by module and class, under moe_ffn's names.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchqkern._architectures import rope
-from torchqkern._architectures.base import Architecture, Options, has_bias
+from torchqkern._architectures.base import Architecture, Options, has_bias, main_layers
 from torchqkern._architectures.layer import Attention, Layer, Mlp, Norm
 from torchqkern._architectures.transforms import (
     Decay,
@@ -31,19 +31,11 @@ LAYER = Layer(
 )
 
 
-def _layers(s: Settings) -> int:
-    """Without the last blocks, which only draft tokens and change no logit."""
-    blocks, drafting = s.size("block_count"), s.get("nextn_predict_layers", int, 0)
-    if not 0 <= drafting < blocks:
-        raise s.refusal("nextn_predict_layers", f"it must be fewer than the {blocks:,} blocks")
-    return blocks - drafting
-
-
 def _are_recurrent(s: Settings) -> list[bool]:
     key, interval = "attention.recurrent_layers", s.size("full_attention_interval", 4)
     if key in s:
-        return [bool(flag) for flag in s.per_layer(key)[: _layers(s)]]
-    return [(layer + 1) % interval != 0 for layer in range(_layers(s))]
+        return [bool(flag) for flag in s.per_layer(key)[: main_layers(s)]]
+    return [(layer + 1) % interval != 0 for layer in range(main_layers(s))]
 
 
 def _delta_net(s: Settings, recurrent: list[bool]) -> Options:
@@ -135,8 +127,6 @@ class Qwen3_5(Architecture):
 
     def options(self, s: Settings) -> Options:
         options, recurrent = super().options(s), _are_recurrent(s)
-        drafting = tuple(f"blk.{i}." for i in range(len(recurrent), s.size("block_count")))
-        s.used_tensors.update(name for name in s.file.tensors if name.startswith(drafting))
         return (
             options
             | _delta_net(s, recurrent)

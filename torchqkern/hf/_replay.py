@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
+from transformers.cache_utils import DummyLayer
 
 from torchqkern._backends.cuda import graphs
 from torchqkern._backends.cuda.graphs import NotRecordable, Run
@@ -160,6 +161,7 @@ class Replay:
 
 
 _INPUTS = {"input_ids", "attention_mask", "position_ids", "cache", "use_cache", "return_dict"}
+_INPUTS |= {"logits_to_keep"}  # which Gemma 4's decoder takes, and has no use for at one token
 _RECORDINGS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -205,7 +207,8 @@ def arm(cache: Any, device: torch.device, until: int = 0) -> bool:
     """Has the cache's decode steps replayed, on a device that has graphs. Tells whether it did."""
     if type(cache) is not QuantCache or not cache.quant_layers or recorder_for(device) is None:
         return False
-    if len(cache.quant_layers) + len(cache.states) != len(cache.layers):
+    empty = sum(type(layer) is DummyLayer for layer in cache.layers)  # they take another's keys
+    if len(cache.quant_layers) + len(cache.states) + empty != len(cache.layers):
         return False
     if cache.states:
         cache.check_whole(may_wait=True)  # which no single step does

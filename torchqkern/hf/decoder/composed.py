@@ -199,6 +199,9 @@ class ComposedLayer(FusedLayer):
         qkv, gate = self.without_gate(self.qkv(shape, x, self.norms[0], None))
         if self.wide_norms:
             qkv = self._widely_normalized(qkv)
+        if self.value_eps is not None:
+            value = qkv.unflatten(1, (-1, self.head_dim))[:, -self.heads[1] :]
+            value.copy_(self.normalized_values(value))
         y = self._attention(shape, (qkv, cos, sin), pattern, cache, options)
         y = y if gate is None else y * gate.flatten(1)
         x = self._add(self.project, shape, y, (None, self.norms[1]), x)

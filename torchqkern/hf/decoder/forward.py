@@ -66,11 +66,14 @@ class FusedForward(Override):
 
     def __call__(self, hidden_states: Tensor, *args: Any, **options: Any) -> Tensor:
         layer = self.owner()
-        if not (is_compiling() or args):
-            if (fused := self._fused_for(layer, hidden_states, options)) is not None:
+        if not is_compiling():
+            fused = self._fused_for(layer, hidden_states, options)
+            if fused is not None and (not args or fused.kind.finish is not None):
                 mask, angles = options.pop("attention_mask"), options.pop("position_embeddings")
                 angles, cache = fused.angles(*angles), options.pop("cache")
-                return fused.run(hidden_states, angles, mask.pattern, cache, options)
+                y = fused.run(hidden_states, angles, mask.pattern, cache, options)
+                finish = fused.kind.finish
+                return y if finish is None else finish(layer, y, *args, **options)
             self.fused = None  # which may hold weights that the layer has since given up
         return type(layer).forward(layer, hidden_states, *args, **options)  # type: ignore[no-any-return]
 

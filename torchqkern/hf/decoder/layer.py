@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchqkern._architectures.base import Architecture
@@ -33,7 +34,8 @@ def _own_modules(layer: nn.Module, kind: Layer, read: Reader) -> Iterator[tuple[
     """Those, by name, whose work the fused pass does as if they were of the model's own classes."""
     attention, block = kind.attention, kind.feed_forward
     router = block.router if isinstance(block, Mixture) else None
-    inner: dict[Any, Any] = {attention: (attention.query_norm, attention.key_norm), block: [router]}
+    head_norms = attention.query_norm, attention.key_norm, attention.value_norm
+    inner: dict[Any, Any] = {attention: head_norms, block: [router]}
     fused_block = None if isinstance(block, Called) else block
     for part in filter(None, (*_norms(kind), attention, fused_block)):
         yield part.module, (module := read.child(layer, part.module))
@@ -97,7 +99,8 @@ class FusedLayer:
         gives_tuple = isinstance(part, Called) and part.gives_tuple
         self.call_block = (lambda x: block(x)[0]) if gives_tuple else block
         self.index, self.head_dim = read(attention, kind.index), read(attention, kind.head_dim)
-        heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
+        count = attention.config.num_attention_heads  # that of KV heads may differ between layers
+        heads = count, count // read(attention, "num_key_value_groups")
         self.heads = read(attention, "_own_heads", heads)  # in a sharded model
         options = read(attention, kind.scale), read(attention, kind.softcap)
         self.logits = logit_options(self.head_dim, *options)[1:]
@@ -113,6 +116,11 @@ class FusedLayer:
         ]
         self.head_norms: list[Any] = [None, None] if kind.norms_span_heads else norms
         self.wide_norms: list[Any] = norms if kind.norms_span_heads else []
+        self.value_eps: float | None = None
+        if (norm := kind.value_norm) is not None:
+            if read(module := read(attention, norm.module), "weight") is not None:
+                raise NotFused(f"its {norm.module} has a weight")
+            self.value_eps = read(module, norm.eps)
 
     def _check_skipped(self, layer: nn.Module) -> None:
         """No module that goes uncalled may have a hook, or add noise."""
@@ -173,6 +181,11 @@ class FusedLayer:
         if self.kind.attention.rope.per_pair:
             cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
         return (cos, sin) if self.turns else (torch.ones_like(cos), torch.zeros_like(sin))
+
+    def normalized_values(self, value: Tensor) -> Tensor:
+        """value: (..., head size)."""
+        eps = self.value_eps
+        return value if eps is None else F.rms_norm(value, value.shape[-1:], None, eps)
 
     def scaled(self, query: Tensor, options: Any) -> Tensor:
         """query: (batch, heads, length, head size), after RoPE."""

@@ -138,7 +138,8 @@ class NativeLayer(FusedLayer):
                     parts[:2] = self._normalized(parts[0], 4), self._normalized(parts[1], 5)
                 y, gate = self.without_gate(torch.cat(parts, -1))
                 query, key, value = _before(y, *angles, *self.rotation)
-            y = self.attend((self.scaled(query, options), key, value), pattern, cache, options)
+            qkv = self.scaled(query, options), key, self.normalized_values(value)
+            y = self.attend(qkv, pattern, cache, options)
             if gate is not None:
                 y.mul_(gate.transpose(1, 2))
             if self.after is not None:

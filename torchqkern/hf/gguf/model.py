@@ -89,7 +89,9 @@ class _Loader:
         for key in keys:
             parts = [self.floats(source, self.dtype) for source in self.sources[f"{prefix}.{key}"]]
             stack = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-            setattr(module, key, nn.Parameter(_hf_experts.unarranged(module, key, stack).to(device)))
+            setattr(
+                module, key, nn.Parameter(_hf_experts.unarranged(module, key, stack).to(device))
+            )
 
     def load_experts(self, prefix: str, module: nn.Module) -> None:
         """One kernel runs all their weights, so these stay quantized only if each of them can."""
