@@ -5,6 +5,8 @@ from gguf import GGMLQuantizationType as Type
 from gguf_files import _stored, write
 from tiny_models import tiny_model
 
+IDS = torch.arange(3, 23).view(2, 10)
+PADDED = {"attention_mask": (torch.arange(10) >= torch.tensor([[3], [0]])).long()}
 _DELTA_NET = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,  # half a block of q8_0
@@ -21,7 +23,7 @@ HYBRIDS = {
     "qwen3_next": ("qwen3next", _DELTA_NET | _EXPERTS),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32}),
 }
-_NAMES = dict(
+NAMES = dict(
     pair.split("=")
     for pair in """
     model.embed_tokens=token_embd model.norm=output_norm lm_head=output
@@ -74,7 +76,7 @@ def metadata_of(model, **changes):
     }
 
 
-def name_in_file(parameter, names=_NAMES):
+def name_in_file(parameter, names=NAMES):
     path = parameter.removesuffix(".weight").split(".")
     tensor = names.get(".".join(path[-2:])) or names[path[-1]]
     suffix = {"ssm_a": "", "ssm_dt": ".bias", "exp_probs_b": ".bias"}.get(tensor, ".weight")
@@ -116,3 +118,21 @@ def tensors_of(model):
 
 def write_hybrid(path, model, **changes):
     return write(path, metadata_of(model, **changes), tensors_of(model))
+
+
+@torch.no_grad()
+def logits(model, cache=None):
+    parts = IDS.split([5, 3, 1, 1] if cache is not None else 10, 1)
+    return torch.cat([model(part, cache=cache).logits for part in parts], 1)
+
+
+def assert_close(result, expected):
+    torch.testing.assert_close(result, expected, atol=1e-3, rtol=1e-3)
+
+
+def assert_generate_alike(model, stock, ids=IDS, **options):
+    options |= {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    result, expected = (m.generate(ids, pad_token_id=1, **options) for m in (model, stock))
+    assert torch.equal(result.sequences, expected.sequences)
+    assert_close(torch.stack(result.logits), torch.stack(expected.logits))
+    return result

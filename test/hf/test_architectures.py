@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from gguf_files import FAMILIES, MODELS, small_model, tensors_of
 from hybrid_files import HYBRIDS
+from latent_files import LATENTS
 
 from torchqkern._architectures import ARCHITECTURES, architecture_of
 from torchqkern._architectures.layer import Mlp, activation_of
@@ -61,7 +62,7 @@ def fed(holder, part, x):
 
 def test_every_architecture_has_a_small_model():
     # A Qwen3-Next file loads as a qwen3_5_moe_text model.
-    assert set(ARCHITECTURES) == {*MODELS, *FAMILIES, *HYBRIDS} - {"qwen3_next"}
+    assert set(ARCHITECTURES) == {*MODELS, *FAMILIES, *HYBRIDS, *LATENTS} - {"qwen3_next"}
 
 
 @pytest.mark.parametrize("model_type", MODELS)

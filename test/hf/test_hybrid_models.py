@@ -6,7 +6,18 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 from gguf_files import load_exactly, write
-from hybrid_files import HYBRIDS, hybrid_model, metadata_of, tensors_of, write_hybrid
+from hybrid_files import (
+    HYBRIDS,
+    IDS,
+    PADDED,
+    assert_close,
+    assert_generate_alike,
+    hybrid_model,
+    logits,
+    metadata_of,
+    tensors_of,
+    write_hybrid,
+)
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
@@ -16,8 +27,6 @@ from torchqkern.hf import QuantCache, load_gguf, optimize_
 from torchqkern.nn import QuantLinear
 
 pytestmark = pytest.mark.filterwarnings("error:.*(GGUF|gguf|CUDA graph)")
-IDS = torch.arange(3, 23).view(2, 10)
-PADDED = {"attention_mask": (torch.arange(10) >= torch.tensor([[3], [0]])).long()}
 
 
 @pytest.fixture
@@ -29,24 +38,6 @@ def pair(tmp_path):
         return stock, load_exactly(write_hybrid(tmp_path / "m.gguf", stock))
 
     return make
-
-
-@torch.no_grad()
-def logits(model, cache=None):
-    parts = IDS.split([5, 3, 1, 1] if cache is not None else 10, 1)
-    return torch.cat([model(part, cache=cache).logits for part in parts], 1)
-
-
-def assert_close(result, expected):
-    torch.testing.assert_close(result, expected, atol=1e-3, rtol=1e-3)
-
-
-def assert_generate_alike(model, stock, ids=IDS, **options):
-    options |= {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
-    result, expected = (m.generate(ids, pad_token_id=1, **options) for m in (model, stock))
-    assert torch.equal(result.sequences, expected.sequences)
-    assert_close(torch.stack(result.logits), torch.stack(expected.logits))
-    return result
 
 
 @pytest.mark.parametrize("model_type", HYBRIDS)

@@ -42,6 +42,7 @@ class Architecture:
     model_type: ClassVar[str]
     folder: ClassVar[str]  # of transformers.models, whose modeling file has the classes named here
     layer_class: ClassVar[str]
+    latent_class: ClassVar[str | None] = None  # an attention module of DeepSeek's kind
     # The classes that run on a share of their heads or features, with one all-reduce. Any other
     # quantized layer gathers its output, which is right for any code that calls it.
     sharded: ClassVar[Mapping[str, Attention | Mlp]] = {}
@@ -84,6 +85,10 @@ class Architecture:
     def shares(self, tensor: str, config: Any) -> list[Share]:
         """The larger tensors that may hold its rows, in a file that lacks it."""
         return []
+
+    def pieces(self, tensor: str, config: Any) -> dict[str, tuple[int, ...]]:
+        """The shapes of the stacks into which a file that lacks it has cut each head's rows."""
+        return {}
 
     def options(self, s: Settings) -> Options:
         """The arguments of the model's config. A key that this leaves unread is reported."""

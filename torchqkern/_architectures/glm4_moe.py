@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from torchqkern._gguf.settings import Settings
 
 _NORMED = Attention(query_norm=Norm("q_norm"), key_norm=Norm("k_norm"))
-_SIGMOID = 2  # llama.cpp's number for this way of routing
+SIGMOID = 2  # llama.cpp's number for this way of routing
 
 
-def _experts(s: Settings, layers: int) -> Options:
+def grouped_experts(s: Settings, layers: int, normalizes: bool) -> Options:
     count, used = s.size("expert_count"), s.size("expert_used_count")
     groups = s.get("expert_group_count", int, 0) or 1
     if groups < 0 or count % groups or count < 2 * groups:
@@ -29,8 +29,6 @@ def _experts(s: Settings, layers: int) -> Options:
             f"it routes each token to {used:,} of {count:,} experts, in {chosen:,} of {groups:,} "
             "groups"
         )
-    if s.get("expert_gating_func", int, 0) not in (0, _SIGMOID):
-        raise s.refusal("expert_gating_func", f"it must be {_SIGMOID}, the sigmoid")
     dense = s.get("leading_dense_block_count", int, 0)
     if not 0 <= dense < layers:
         raise s.refusal("leading_dense_block_count", f"it must be fewer than the {layers:,} layers")
@@ -45,7 +43,7 @@ def _experts(s: Settings, layers: int) -> Options:
         "moe_intermediate_size": width,
         "n_shared_experts": s.size("expert_shared_count"),
         "routed_scaling_factor": s.get("expert_weights_scale", float, 0.0) or 1.0,
-        "norm_topk_prob": s.get("expert_weights_norm", bool, True),
+        "norm_topk_prob": s.get("expert_weights_norm", bool, normalizes),
     }
 
 
@@ -64,9 +62,11 @@ class Glm4Moe(Architecture):
         )
 
     def options(self, s: Settings) -> Options:
+        if s.get("expert_gating_func", int, 0) not in (0, SIGMOID):
+            raise s.refusal("expert_gating_func", f"it must be {SIGMOID}, the sigmoid")
         options, layers = super().options(s), main_layers(s)
         return options | {
-            **_experts(s, layers),
+            **grouped_experts(s, layers, normalizes=True),
             "num_hidden_layers": layers,
             "num_mtp_layers": 0,
             "attention_bias": has_bias(s, "attn"),

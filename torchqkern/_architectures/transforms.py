@@ -107,3 +107,17 @@ class Decay(Transform):
 
     def from_gguf(self, tensor: Tensor) -> Tensor:
         return self.order.from_gguf(tensor).neg().log()
+
+
+@dataclass(frozen=True)
+class InFloats(Transform):
+    """A weight that is meant to be dequantized. The file may hold its matrices transposed."""
+
+    moves_rows: ClassVar[bool] = False
+    is_transposed: bool
+
+    def to_gguf(self, tensor: Tensor) -> Tensor:
+        return tensor.mT if self.is_transposed else tensor
+
+    def from_gguf(self, tensor: Tensor) -> Tensor:
+        return self.to_gguf(tensor)

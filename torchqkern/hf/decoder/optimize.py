@@ -9,6 +9,7 @@ from torchqkern._architectures import ARCHITECTURES
 from torchqkern.hf._attention import NAME
 from torchqkern.hf._generate import speed_up_generate
 from torchqkern.hf.decoder.forward import Forgetting, FusedForward
+from torchqkern.hf.decoder.latent import LatentForward
 
 
 @dataclass(frozen=True)
@@ -69,4 +70,6 @@ def optimize_(model: nn.Module) -> OptimizeReport:
     model.set_attn_implementation(NAME)  # type: ignore[operator]
     for module in model.modules():
         speed_up_generate(module)
+        if architecture.latent_class and architecture.class_of(module) == architecture.latent_class:
+            LatentForward.install(module)
     return OptimizeReport([_fuse(name, layer, model) for name, layer in layers.items()])

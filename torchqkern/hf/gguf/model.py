@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from torchqkern._architectures.transforms import TiledColumns, Transform
+from torchqkern._architectures.transforms import InFloats, TiledColumns, Transform
 from torchqkern._formats import lookup
 from torchqkern._gguf import GgufFile
 from torchqkern._gguf.file import has_kernel, is_float
@@ -71,7 +71,7 @@ class _Loader:
         return QuantTensor.from_ggml(rows, sources[0].type.name, self.dtype)
 
     def floats(self, source: Source, dtype: torch.dtype) -> Tensor:
-        if not is_float(source.type):
+        if not (is_float(source.type) or isinstance(source.transform, InFloats)):
             self.expanded[source.name] = self.file.tensors[source.name]
         wide = dtype if source.transform.moves_rows else torch.float32
         return source.arranged(self.file.read(source.name).floats(wide)).to(dtype)

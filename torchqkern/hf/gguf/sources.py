@@ -120,6 +120,8 @@ class _Finder:
                 return [self.source(fused, shape)]
             return [self.source(half, (shape[0], shape[1] // 2, *shape[2:])) for half in names]
         if not self.has(name):
+            if stacks := self.architecture.pieces(name.tensor, self.config):
+                return [self.source(name.beside(part), size) for part, size in stacks.items()]
             for tensor, total, held in self.architecture.shares(name.tensor, self.config):
                 if self.has(joined := name.beside(tensor)):
                     return [self.source(joined, (total, *shape[1:]), held, name.tensor)]
@@ -130,7 +132,7 @@ class _Finder:
             if name.tensor == "attn_qkv" and self.has(name.beside("attn_q")):
                 pieces = zip(_QKV, self.qkv_rows(), strict=True)
                 return [self.source(name.beside(part), (n, *shape[1:])) for part, n in pieces]
-            if parameter.endswith(".bias"):
+            if parameter.endswith((".bias", "correction_bias")):
                 return []
         return [self.source(name, shape)]
 
