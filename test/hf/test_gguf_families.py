@@ -26,12 +26,6 @@ CASES["gemma4_moe"] = (
     {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
     | {"hidden_size_per_layer_input": 0},
 )
-# The layers that run as transformers has them, and why.
-STOCK = {
-    "gemma4_text": dict.fromkeys([2, 3], "hands its keys"),
-    "gemma4_shared": dict.fromkeys([0, 1], "hands its keys") | dict.fromkeys([2, 3], "another"),
-    "gemma4_moe": dict.fromkeys(range(4), "experts run beside"),
-}
 each_case = pytest.mark.parametrize("case", CASES)
 
 
@@ -101,7 +95,11 @@ def test_logits_are_the_models_own(case, kind, written, monkeypatch):
     stock = stock_layers_of(model, monkeypatch)
     assert_close(model(TOKENS).logits, expected)
     assert_close(stepwise(model), expected)
-    assert kind is None or stock == set(STOCK.get(case, ()))
+    if kind is not None:  # Gemma 4 cuts the mask of its layers without keys, but for one token
+        assert stock == ({2, 3} if case == "gemma4_shared" else set())
+    stock.clear()
+    model(TOKENS[:, :1])
+    assert bool(stock) == (kind is None)
 
 
 @each_case
@@ -130,9 +128,7 @@ def test_it_runs_in_bf16_and_is_saved_quantized(case, written, tmp_path):
     assert (logits - expected).norm(dim=-1).median() < 0.1 * expected.norm(dim=-1).median()
     model.save_pretrained(tmp_path)
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path)
-    for index, layer in enumerate(optimize_(reloaded).layers):
-        reason = STOCK.get(case, {}).get(index)
-        assert layer.fused if reason is None else not layer.fused and reason in layer.note
+    assert all(layer.fused for layer in optimize_(reloaded).layers)
     assert formats(reloaded) == formats(model)
     assert torch.equal(reloaded(TOKENS).logits, logits)
 
@@ -228,3 +224,12 @@ def test_gemma4_refuses_other_divisors_of_its_rope(written, tmp_path):
     other = {"rope_freqs.weight": (divisors.clamp(max=8), kind)}
     with pytest.raises(ValueError, match=r"rope_freqs\.weight must hold ones"):
         load_gguf(write(tmp_path / "model.gguf", metadata, tensors | other))
+
+
+@pytest.mark.parametrize("hooked", [0, 2])
+def test_a_stock_layer_and_a_fused_one_share_keys(hooked, written):
+    original, path, *_ = written("gemma4_shared")
+    model = load_exactly(path)
+    model.model.layers[hooked].input_layernorm.register_forward_hook(lambda *_: None)
+    assert [i for i, layer in enumerate(optimize_(model).layers) if not layer.fused] == [hooked]
+    assert_close(stepwise(model), original(TOKENS).logits)

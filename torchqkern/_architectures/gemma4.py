@@ -6,12 +6,14 @@ small models give each layer an embedding of its own, and their last layers have
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
 from torchqkern._architectures.base import Architecture, Options, layer_types, routing
-from torchqkern._architectures.layer import Attention, Layer, Norm
+from torchqkern._architectures.layer import Attention, Called, Layer, Norm
 
 if TYPE_CHECKING:
     from torchqkern._gguf.settings import Settings
@@ -26,6 +28,38 @@ def _finish(layer: Any, x: Tensor, per_layer_input: Tensor | None = None, **_: A
         gated = layer.act_fn(layer.per_layer_input_gate(x)) * per_layer_input
         x = x + layer.post_per_layer_input_norm(layer.per_layer_projection(gated))
     return x.mul_(layer.layer_scalar)
+
+
+def _beside_experts(parts: Mapping[str, Any], x: Tensor) -> Tensor:
+    dense = parts["post_feedforward_layernorm_1"](
+        parts["mlp"](parts["pre_feedforward_layernorm"](x))
+    )
+    tokens = x.flatten(0, 1)
+    _, shares, ids = parts["router"](tokens)
+    routed = parts["experts"](parts["pre_feedforward_layernorm_2"](tokens), ids, shares)
+    return dense + parts["post_feedforward_layernorm_2"](routed.view_as(x))  # type: ignore[no-any-return]
+
+
+def _attention(module: Any) -> Attention:
+    queries = Attention(projections=("q_proj",), query_norm=Norm("q_norm"))
+    if getattr(module, "is_kv_shared_layer", False):
+        return replace(queries, shared_kv="takes")
+    values = "k_proj" if getattr(module, "v_proj", None) is None else "v_proj"
+    return replace(
+        queries,
+        projections=("q_proj", "k_proj", values),
+        key_norm=Norm("k_norm"),
+        value_norm=Norm("v_norm"),
+        shared_kv="gives" if getattr(module, "store_full_length_kv", False) else None,
+    )
+
+
+_LAYER = Layer(
+    after_attention=Norm("post_attention_layernorm"),
+    before_feed_forward=Norm("pre_feedforward_layernorm"),
+    after_feed_forward=Norm("post_feedforward_layernorm"),
+    finish=_finish,
+)
 
 
 def _types(s: Settings) -> list[str]:
@@ -81,31 +115,12 @@ class Gemma4(Architecture):
     rope_base = 1_000_000.0
     norm_eps = 1e-6
 
-    def obstacle(self, module: Any) -> str | None:
-        if module.enable_moe_block:
-            return "its experts run beside a dense block, with norms of their own"
-        attention = module._modules["self_attn"]
-        if getattr(attention, "is_kv_shared_layer", False):
-            return "it takes another layer's keys and values"
-        if getattr(attention, "store_full_length_kv", False):
-            return "it hands its keys and values on"
-        return None
-
     def layer(self, module: Any) -> Layer:
-        values = "k_proj" if getattr(module.self_attn, "v_proj", None) is None else "v_proj"
-        attention = Attention(
-            projections=("q_proj", "k_proj", values),
-            query_norm=Norm("q_norm"),
-            key_norm=Norm("k_norm"),
-            value_norm=Norm("v_norm"),
-        )
-        return Layer(
-            attention=attention,
-            after_attention=Norm("post_attention_layernorm"),
-            before_feed_forward=Norm("pre_feedforward_layernorm"),
-            after_feed_forward=Norm("post_feedforward_layernorm"),
-            finish=_finish,
-        )
+        layer = replace(_LAYER, attention=_attention(module.self_attn))
+        if not module.enable_moe_block:
+            return layer
+        block = Called("the experts run beside a dense block", run=_beside_experts)
+        return replace(layer, before_feed_forward=None, feed_forward=block)
 
     def _head_dim_of(self, s: Settings, kind: str) -> int:
         end, heads = "_swa" * (kind == _SLIDING), s.size("attention.head_count")

@@ -8,7 +8,7 @@ that holds the part, and its other names are attributes of that child. Settings 
 copied, since a user may change them on the module at any time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -57,6 +57,8 @@ class Attention:
     dropout: Name | None = "attention_dropout"
     # Each query head's rows are followed by as many more, whose sigmoid scales the head's output.
     is_gated: bool = False
+    # Through the call's shared_kv_states, by its `layer_type`. One that takes has only queries.
+    shared_kv: Literal["gives", "takes"] | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,8 @@ class Called:
     reason: str  # completes "called as modules, since"
     module: Name = "mlp"
     gives_tuple: bool = False  # whose first item is the output
+    # In its place, for a block that is no one module. It gets the layer's children, and x.
+    run: Callable[[Mapping[str, Any], Tensor], Tensor] | None = None
 
 
 @dataclass(frozen=True)

@@ -179,7 +179,8 @@ class ComposedLayer(FusedLayer):
         self, shape: Any, qkv: tuple[Tensor, ...], pattern: Pattern, cache: Any, options: Any
     ) -> Tensor:
         layer = cache.layers[self.index] if type(cache) is QuantCache else None
-        if type(layer) is QuantLayer and layer.step is not None:
+        is_shared = self.kind.attention.shared_kv is not None
+        if type(layer) is QuantLayer and layer.step is not None and not is_shared:
             return self._step(layer, qkv, pattern, options)
         heads = [x.unflatten(0, shape).transpose(1, 2) for x in rope(*qkv, *self.rotation)]
         heads[0] = self.scaled(heads[0], options)
@@ -197,6 +198,7 @@ class ComposedLayer(FusedLayer):
         shape, x = x.shape[:2], x.flatten(0, 1)
         cos, sin = (each.expand(*shape, -1).flatten(0, 1) for each in angles)
         qkv, gate = self.without_gate(self.qkv(shape, x, self.norms[0], None))
+        qkv = self.with_blank_keys(qkv)
         if self.wide_norms:
             qkv = self._widely_normalized(qkv)
         if self.value_eps is not None:

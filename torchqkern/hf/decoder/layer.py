@@ -5,6 +5,7 @@ calls as a module, and says so in `notes`.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,6 +42,16 @@ def _own_modules(layer: nn.Module, kind: Layer, read: Reader) -> Iterator[tuple[
         yield part.module, (module := read.child(layer, part.module))
         for child in filter(None, inner.get(part, ())):
             yield f"{part.module}.{child.module}", read(module, child.module)
+
+
+def _caller(children: dict[str, Any], kind: Mlp | Mixture | Called) -> Any:
+    """What runs the feed-forward block as transformers does."""
+    block = children[kind.module]
+    if not isinstance(kind, Called):
+        return block
+    if kind.run is not None:
+        return partial(kind.run, children)
+    return (lambda x: block(x)[0]) if kind.gives_tuple else block
 
 
 class FusedLayer:
@@ -95,13 +106,14 @@ class FusedLayer:
     def _read_modules(self, layer: nn.Module) -> None:
         read, kind = self.read, self.kind.attention
         self.attention = attention = read.child(layer, kind.module)
-        self.block = block = read.child(layer, (part := self.kind.feed_forward).module)
-        gives_tuple = isinstance(part, Called) and part.gives_tuple
-        self.call_block = (lambda x: block(x)[0]) if gives_tuple else block
+        self.block = read.child(layer, self.kind.feed_forward.module)
+        self.call_block = _caller(layer._modules, self.kind.feed_forward)
         self.index, self.head_dim = read(attention, kind.index), read(attention, kind.head_dim)
         count = attention.config.num_attention_heads  # that of KV heads may differ between layers
         heads = count, count // read(attention, "num_key_value_groups")
         self.heads = read(attention, "_own_heads", heads)  # in a sharded model
+        if kind.shared_kv == "takes":  # see with_blank_keys
+            self.heads = self.heads[0], 1
         options = read(attention, kind.scale), read(attention, kind.softcap)
         self.logits = logit_options(self.head_dim, *options)[1:]
         self.sinks = None if kind.sinks is None else read.plain(attention, kind.sinks)
@@ -182,6 +194,11 @@ class FusedLayer:
             cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
         return (cos, sin) if self.turns else (torch.ones_like(cos), torch.zeros_like(sin))
 
+    def with_blank_keys(self, projected: Tensor) -> Tensor:
+        """The ops for RoPE take no queries without a key and a value."""
+        is_alone = self.kind.attention.shared_kv == "takes"
+        return F.pad(projected, (0, 2 * self.head_dim)) if is_alone else projected
+
     def normalized_values(self, value: Tensor) -> Tensor:
         """value: (..., head size)."""
         eps = self.value_eps
@@ -197,8 +214,12 @@ class FusedLayer:
         """Through any cache. All are (batch, heads, length, head size)."""
         (query, key, value), (visible, causal, window) = qkv, pattern
         (scale, softcap), sinks = self.logits, self.sinks
-        if cache is not None:
+        if (sharing := self.kind.attention.shared_kv) == "takes":
+            key, value = options["shared_kv_states"][self.attention.layer_type]
+        elif cache is not None:
             key, value = cache.update(key, value, self.index, kwargs=options)
+        if sharing == "gives":
+            options["shared_kv_states"][self.attention.layer_type] = key, value
         if isinstance(key, Planned):
             return attend_planned(query, key, value, pattern, scale, softcap, sinks)
         return attend(query, key, value, visible, 0.0, causal, scale, True, softcap, window, sinks)

@@ -58,6 +58,8 @@ class NativeLayer(FusedLayer):
     def _before(self, parts: Parts) -> BeforeAttention:
         if self.kind.attention.is_gated:
             raise NotFused("the queries come with a gate")
+        if self.kind.attention.shared_kv == "takes":
+            raise NotFused("there are only queries")
         if self.wide_norms:
             raise NotFused("the norms of queries and keys span all heads")
         if self.norms[0] is None:
@@ -121,7 +123,7 @@ class NativeLayer(FusedLayer):
     def attend(self, qkv: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
         layer = cache.layers[self.index] if type(cache) is QuantCache else None
         rows = layer.rows if type(layer) is QuantLayer and layer.step is None else None
-        if self.sinks is not None:  # which the op below does not take
+        if self.sinks is not None or self.kind.attention.shared_kv:  # the op below has neither
             rows = None
         if rows is not None and rows.length and not (rows.keys.padding or rows.values.padding):
             return self._append_and_attend(layer, qkv, pattern)
@@ -136,7 +138,7 @@ class NativeLayer(FusedLayer):
                 parts = [project(y) for project in self.projections]
                 if self.wide_norms:
                     parts[:2] = self._normalized(parts[0], 4), self._normalized(parts[1], 5)
-                y, gate = self.without_gate(torch.cat(parts, -1))
+                y, gate = self.without_gate(self.with_blank_keys(torch.cat(parts, -1)))
                 query, key, value = _before(y, *angles, *self.rotation)
             qkv = self.scaled(query, options), key, self.normalized_values(value)
             y = self.attend(qkv, pattern, cache, options)
