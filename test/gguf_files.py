@@ -73,6 +73,11 @@ FAMILIES = {
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
         | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 264},
     ),
+    "llama4_text": (
+        "llama4",
+        {"num_hidden_layers": 4, "head_dim": 32, "attention_chunk_size": 4}
+        | {"num_local_experts": 4, "interleave_moe_layer_step": 2, "intermediate_size_mlp": 128},
+    ),
 }
 _ALL = MODELS | FAMILIES
 _INTERLEAVED = ("llama", "granite", "granitemoe", "mistral3", "smollm3")
@@ -138,6 +143,13 @@ def _own_metadata(model, architecture):
     c = model.config
     if architecture == "smollm3":
         return {"attention.rope_pattern": list(map(bool, c.no_rope_layers))}
+    if architecture == "llama4":
+        return {
+            "feed_forward_length": c.intermediate_size_mlp,
+            "expert_feed_forward_length": c.intermediate_size,
+            "interleave_moe_layer_step": c.interleave_moe_layer_step,
+            "attention.sliding_window": c.attention_chunk_size,
+        }
     if architecture == "glm4moe":
         return {
             "expert_group_count": c.n_group,
@@ -210,6 +222,8 @@ def _named_parts(model):
     names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
     for name, parameter in [*model.named_parameters(), *_saved_buffers(model)]:
         value, layer = parameter.detach(), "blk." + name.removeprefix("model.layers.").split(".")[0]
+        if architecture == "llama4" and ".experts." in name:
+            value = value.mT
         if architecture == "gpt-oss" and "experts" in name:
             suffix, value = ("bias", value) if name.endswith("bias") else ("weight", value.mT)
             if "down" in name:

@@ -8,7 +8,8 @@ from gguf_files import FAMILIES, load_exactly, metadata_of, small_model, tensors
 from tiny_models import formats
 from transformers import AutoModelForCausalLM
 
-from torchqkern.hf import QuantCache, load_gguf, optimize_
+import torchqkern as tq
+from torchqkern.hf import QuantCache, TorchqkernConfig, load_gguf, optimize_
 from torchqkern.hf.decoder import forward
 from torchqkern.hf.decoder.composed import ComposedLayer
 from torchqkern.hf.decoder.native import NativeLayer
@@ -26,6 +27,8 @@ CASES["gemma4_moe"] = (
     {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
     | {"hidden_size_per_layer_input": 0},
 )
+# The layers that run as transformers has them. Gemma 4's do so only at several tokens.
+STOCK = {"gemma4_shared": {2, 3}, "llama4_text": {0, 1, 2, 3}}
 each_case = pytest.mark.parametrize("case", CASES)
 
 
@@ -95,14 +98,13 @@ def test_logits_are_the_models_own(case, kind, written, monkeypatch):
     stock = stock_layers_of(model, monkeypatch)
     assert_close(model(TOKENS).logits, expected)
     assert_close(stepwise(model), expected)
-    if kind is not None:  # Gemma 4 cuts the mask of its layers without keys, but for one token
-        assert stock == ({2, 3} if case == "gemma4_shared" else set())
+    assert kind is None or stock == STOCK.get(case, set())
     stock.clear()
     model(TOKENS[:, :1])
-    assert bool(stock) == (kind is None)
+    assert bool(stock) == (kind is None or case == "llama4_text")
 
 
-@each_case
+@pytest.mark.parametrize("case", [case for case in CASES if case != "llama4_text"])
 @pytest.mark.parametrize("format", ["f32", "q8_0"])
 def test_a_replayed_step_is_the_stock_one(case, format, written, recordings):
     mask = torch.ones(2, 6, dtype=torch.long)
@@ -128,7 +130,7 @@ def test_it_runs_in_bf16_and_is_saved_quantized(case, written, tmp_path):
     assert (logits - expected).norm(dim=-1).median() < 0.1 * expected.norm(dim=-1).median()
     model.save_pretrained(tmp_path)
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert all(layer.fused for layer in optimize_(reloaded).layers)
+    assert {layer.fused for layer in optimize_(reloaded).layers} == {case != "llama4_text"}
     assert formats(reloaded) == formats(model)
     assert torch.equal(reloaded(TOKENS).logits, logits)
 
@@ -158,6 +160,8 @@ def test_it_runs_in_bf16_and_is_saved_quantized(case, written, tmp_path):
         ("gemma4_text", "attention.key_length", 16),
         ("gemma4_text", "rope.dimension_count_swa", 8),
         ("gemma4_text", "rope.scaling.factor", 8.0),
+        ("llama4_text", "interleave_moe_layer_step", 5),
+        ("llama4_text", "expert_weights_norm", True),
         ("gemma4_shared", "feed_forward_length", [96, 96, 128, 128]),
     ],
 )
@@ -193,8 +197,9 @@ def test_smollm3_by_default_turns_nothing_in_every_fourth_layer(tmp_path):
     assert_close(model(TOKENS).logits, original(TOKENS).logits)
 
 
-def test_gpt_oss_experts_in_floating_point_get_the_models_layout(tmp_path):
-    original = small_model("gpt_oss")
+@pytest.mark.parametrize("model_type", ["gpt_oss", "llama4_text"])
+def test_experts_in_floating_point_get_the_models_layout(model_type, tmp_path):
+    original = small_model(model_type)
     path = write(tmp_path / "model.gguf", metadata_of(original), tensors_of(original, "f16"))
     assert_close(stepwise(load_exactly(path)), original(TOKENS).logits)
 
@@ -233,3 +238,26 @@ def test_a_stock_layer_and_a_fused_one_share_keys(hooked, written):
     model.model.layers[hooked].input_layernorm.register_forward_hook(lambda *_: None)
     assert [i for i, layer in enumerate(optimize_(model).layers) if not layer.fused] == [hooked]
     assert_close(stepwise(model), original(TOKENS).logits)
+
+
+def test_llama4_says_why_it_is_neither_fused_nor_replayed(written, recordings):
+    original, path, *_ = written("llama4_text")
+    model, options = load_exactly(path), {"min_new_tokens": 6, "max_new_tokens": 6}
+    assert "not fused, since its RoPE" in str(optimize_(model))
+    with pytest.warns(match="without a CUDA graph.*causal masks and sliding windows"):
+        tokens = model.generate(TOKENS[:, :6], **options)
+    assert torch.equal(tokens, original.generate(TOKENS[:, :6], **options))
+
+
+def test_llama4s_experts_are_quantized_from_floats_too(tmp_path):
+    model = small_model("llama4_text", num_hidden_layers=2)
+    model.save_pretrained(tmp_path)
+    experts, x = model.model.layers[1].feed_forward.experts, torch.randn(12, 64)
+    x[::2] = 0
+    expected = experts(x)
+    tq.quantize_(model, "q8_0")
+    config = TorchqkernConfig("q8_0")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
+    assert experts.down.format == "q8_0" and formats(loaded) == formats(model)
+    assert (experts(x) - expected).norm() < 0.03 * expected.norm()
+    assert torch.equal(loaded.model.layers[1].feed_forward.experts(x), experts(x))

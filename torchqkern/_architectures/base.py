@@ -190,10 +190,11 @@ def main_layers(s: Settings) -> int:
     return blocks - drafting
 
 
-def routing(s: Settings, count_option: str, normalizes: bool = True) -> Options:
+def routing(s: Settings, count_option: str, normalizes: bool = True, first: int = 0) -> Options:
+    """`first` is the first layer with experts."""
     count, used = s.size("expert_count"), s.size("expert_used_count")
     if used > count:
         raise s.file.inconsistent(f"it routes each token to {used} of {count} experts")
     s.accept("expert_weights_norm", normalizes)
-    s.accept("expert_feed_forward_length", 0, s.shape("blk.0.ffn_down_exps.weight")[-1])
+    s.accept("expert_feed_forward_length", 0, s.shape(f"blk.{first}.ffn_down_exps.weight")[-1])
     return {count_option: count, "num_experts_per_tok": used}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchqkern.hf._long_rope import rope_types
 from torchqkern.nn import QuantExperts
-from torchqkern.nn._hf_experts import is_experts
+from torchqkern.nn._hf_experts import has_interface
 from torchqkern.nn._override import Override
 
 GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
@@ -35,7 +35,7 @@ def _own_obstacle(module: nn.Module, is_root: bool) -> str | None:
         return "has a forward of its own"
     if not type(module).__module__.startswith(_KNOWN):
         return f"is a {type(module).__name__}"
-    if is_experts(module) and not isinstance(module, QuantExperts):
+    if has_interface(module) and not isinstance(module, QuantExperts):
         return "holds experts in floating point"
     is_random = is_root or (isinstance(module, nn.Dropout) and module.p > 0)
     return "is in training mode" if is_random and module.training else None

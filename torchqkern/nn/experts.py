@@ -133,3 +133,17 @@ class TransformersExperts(QuantExperts):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         expert_ids = top_k_index.masked_fill(top_k_index == self.num_experts, -1)
         return super().forward(hidden_states, expert_ids, top_k_weights)
+
+
+class Llama4Experts(QuantExperts):
+    """What `quantize_` makes of Llama 4's experts, each of which is given every token.
+
+    A token that does not go to an expert comes as zeros, which give zeros, and so is skipped.
+    """
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        """hidden_states: (experts * tokens, hidden_size)."""
+        is_routed = hidden_states.ne(0).any(-1).view(self.num_experts, -1)
+        experts = torch.arange(self.num_experts, device=is_routed.device)[:, None]
+        ids = torch.where(is_routed, experts, -1).view(-1, 1)
+        return super().forward(hidden_states, ids, hidden_states.new_ones(ids.shape))

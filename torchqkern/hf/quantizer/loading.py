@@ -57,7 +57,7 @@ def _install_experts(module: Any, parts: dict[str, Any], settings: dict[str, Any
         experts, rows, hidden = expected.pop("gate_up")
         expected["gate"] = expected["up"] = (experts, rows // 2, hidden)
     for name, stored in _STORED_BIASES.items():
-        if module.has_bias:
+        if _hf_experts.flag(module, "has_bias"):
             bias = getattr(module, name)
             expected[stored] = tuple(bias.shape)
             if not bias.is_meta:  # a float checkpoint's, which transformers has loaded
