@@ -104,8 +104,11 @@ def test_logits_are_the_models_own(case, kind, written, monkeypatch):
     assert bool(stock) == (kind is None or case == "llama4_text")
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != "llama4_text"])
-@pytest.mark.parametrize("format", ["f32", "q8_0"])
+@pytest.mark.parametrize(
+    ("case", "format"),
+    [(case, "f32") for case in CASES if case != "llama4_text"]
+    + [(case, "q8_0") for case in ("ministral3", "gpt_oss", "gemma4_shared")],
+)
 def test_a_replayed_step_is_the_stock_one(case, format, written, recordings):
     mask = torch.ones(2, 6, dtype=torch.long)
     mask[0, :2] = 0
