@@ -46,11 +46,11 @@ def test_a_file_gives_its_models_logits(model_type, pair):
     floats = [n for n, m in model.named_modules() if type(m) is torch.nn.Linear]
     assert all(name.endswith("shared_expert_gate") for name in floats)
     recurrent, attending = optimize_(model).layers
-    assert attending.fused and not recurrent.fused and "in place of attention" in recurrent.note
+    assert attending.fused and recurrent.fused and "is called as a module" in recurrent.note
     cache = QuantCache(model.config, "f32", "f32")
     assert_close(logits(model, cache), logits(stock))
     assert cache.get_seq_length() == 10 and type(cache.get_seq_length()) is int
-    assert model.model.layers[1].forward.fused is not None
+    assert all(layer.forward.fused is not None for layer in model.model.layers)  # they have run
     assert type(assert_generate_alike(model, stock, **PADDED).cache) is QuantCache
 
 
@@ -108,6 +108,13 @@ def test_a_call_that_ends_before_any_attention_is_noticed(pair):
         logits(model, cache)
     cache.reset()
     assert_close(logits(model, cache), logits(model, QuantCache(model.config)))
+
+
+def test_routers_are_still_recorded(pair, recordings):
+    stock, model = pair("qwen3_5_moe_text")
+    with torch.no_grad():
+        result, expected = (m(IDS, output_router_logits=True).router_logits for m in (model, stock))
+    assert_close(result, expected)
 
 
 def test_whole_blocks_are_moved_in_place_of_activations(pair):

@@ -33,7 +33,7 @@ def exact_cache(model):
 )
 def test_a_file_gives_its_models_logits(model_type, is_split, pair, recordings):
     stock, model = pair(model_type, is_split=is_split)
-    assert "not fused, since it has latent attention" in str(optimize_(model))
+    assert "called as a module, since it is latent attention" in str(optimize_(model))
     for cache in (None, DynamicCache(), exact_cache(model)):
         assert_close(logits(model, cache), logits(stock))
     assert_generate_alike(model, stock, **PADDED)

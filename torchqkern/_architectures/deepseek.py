@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torchqkern._architectures import rope
 from torchqkern._architectures.base import Architecture, Options, main_layers
 from torchqkern._architectures.glm4_moe import SIGMOID, grouped_experts
-from torchqkern._architectures.layer import Mlp
+from torchqkern._architectures.layer import Called, Layer, Mixer, Mlp
 from torchqkern._architectures.transforms import InFloats, Transform
 
 if TYPE_CHECKING:
     from torchqkern._gguf.settings import Settings
 
 _GLM_VOCABULARY = 154_880
+_LATENT = Mixer("self_attn", "latent attention", withheld=(), gives_tuple=True)
+_MIXTURE = Called("the router scales its weights, and may choose among groups")
 
 
 def _takes_sigmoids(s: Settings) -> bool:
@@ -49,8 +51,9 @@ def _latents(s: Settings, turned: int) -> Options:
 class DeepseekLike(Architecture):
     gguf_name = "deepseek2"
 
-    def obstacle(self, module: Any) -> str | None:
-        return "it has latent attention"
+    def layer(self, module: Any) -> Layer:
+        is_dense = self.class_of(module.mlp) in self.sharded
+        return Layer(mixer=_LATENT, feed_forward=Mlp() if is_dense else _MIXTURE)
 
     def transform(self, tensor: str, config: Any) -> Transform:
         """Attention over the latents multiplies by kv_b_proj from both sides, head by head."""

@@ -104,6 +104,16 @@ class Called:
 
 
 @dataclass(frozen=True)
+class Mixer:
+    """What a layer has in place of `Attention`. It is called with the layer's own arguments."""
+
+    module: Name
+    what: str  # completes "called as a module, since it is"
+    withheld: tuple[str, ...] = ("position_embeddings", "position_ids")  # of those arguments
+    gives_tuple: bool = False  # whose first item is the output
+
+
+@dataclass(frozen=True)
 class Layer:
     before_attention: Norm | None = Norm("input_layernorm")
     attention: Attention = Attention()
@@ -113,6 +123,7 @@ class Layer:
     after_feed_forward: Norm | None = None
     residual_scale: Name | None = None
     dropouts: tuple[Name, ...] = ()  # nn.Dropout children, on what is added to x
+    mixer: Mixer | None = None  # then `attention` says nothing
     # What the layer does last, given its module, x, and its other arguments. It may write to x.
     finish: Callable[..., Tensor] | None = None
 

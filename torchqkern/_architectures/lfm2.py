@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchqkern._architectures.base import Architecture, Options, window
-from torchqkern._architectures.layer import Attention, Layer, Mlp, Norm
+from torchqkern._architectures.layer import Attention, Layer, Mixer, Mlp, Norm
 
 if TYPE_CHECKING:
     from torchqkern._gguf.settings import Settings
@@ -17,6 +18,7 @@ _ATTENTION = Attention(
 )
 _MLP = Mlp("feed_forward", ("w1", "w3"), "w2", activation=None)
 _LAYER = Layer(Norm("operator_norm"), _ATTENTION, None, Norm("ffn_norm"), _MLP)
+_RECURRENT = replace(_LAYER, mixer=Mixer("conv", "a convolution"))
 
 
 def _kv_heads(s: Settings) -> list[int]:
@@ -36,11 +38,8 @@ class Lfm2(Architecture):
     sharded: ClassVar = {"Lfm2Attention": _ATTENTION, "Lfm2MLP": _MLP}
     rope_base = 1_000_000.0
 
-    def obstacle(self, module: Any) -> str | None:
-        return None if module.is_attention_layer else "it has a convolution in place of attention"
-
     def layer(self, module: Any) -> Layer:
-        return _LAYER
+        return _LAYER if module.is_attention_layer else _RECURRENT
 
     def kv_heads(self, s: Settings) -> int:
         return max(_kv_heads(s))

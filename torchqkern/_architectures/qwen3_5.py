@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchqkern._architectures import rope
 from torchqkern._architectures.base import Architecture, Options, has_bias, main_layers
-from torchqkern._architectures.layer import Attention, Layer, Mlp, Norm
+from torchqkern._architectures.layer import Attention, Layer, Mixer, Mlp, Norm
 from torchqkern._architectures.transforms import (
     Decay,
     Share,
@@ -29,6 +30,7 @@ LAYER = Layer(
     attention=Attention(query_norm=_norm("q_norm"), key_norm=_norm("k_norm"), is_gated=True),
     before_feed_forward=_norm("post_attention_layernorm"),
 )
+_RECURRENT = replace(LAYER, mixer=Mixer("linear_attn", "a Gated DeltaNet"))
 
 
 def _are_recurrent(s: Settings) -> list[bool]:
@@ -87,12 +89,8 @@ class Qwen3_5(Architecture):
     tensor_names: ClassVar = {"linear_attn.A_log": "ssm_a", "linear_attn.dt_bias": "ssm_dt.bias"}
     rope_base = 10_000_000.0
 
-    def obstacle(self, module: Any) -> str | None:
-        is_recurrent = module.block_type == "linear_attention"
-        return "it has a Gated DeltaNet in place of attention" if is_recurrent else None
-
     def layer(self, module: Any) -> Layer:
-        return LAYER
+        return _RECURRENT if module.block_type == "linear_attention" else LAYER
 
     def tiles(self, config: Any) -> tuple[int, int]:
         """The file's value heads are this many runs, each with one for every key head."""

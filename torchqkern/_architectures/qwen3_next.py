@@ -12,7 +12,8 @@ from torchqkern._architectures.transforms import Share
 
 def _by_key_head(tensor: str, sizes: list[int], heads: int, parts: range) -> Share:
     """For a tensor in which each head has its `sizes` rows of all parts, before the next head."""
-    stride, rows = sum(sizes), []
+    stride = sum(sizes)
+    rows: list[int] = []
     for part in parts:
         for first in range(sum(sizes[:part]), heads * stride, stride):
             rows += range(first, first + sizes[part])

@@ -132,9 +132,7 @@ def _called(modules: list[Any], scale: float) -> Callable[..., Tensor]:
 
 class ComposedLayer(FusedLayer):
     def prepare(self) -> None:
-        norms = *self.norms, *self.head_norms, *self.wide_norms
-        if any(norm and norm.weight.dtype != self.dtype for norm in norms):
-            raise NotFused(f"a norm's weight is not in {self.dtype}")
+        self._check_norms(*self.norms, *self.head_norms, *self.wide_norms)
         query, key = self.head_norms
         if query and key and query[1:] != key[1:]:
             raise NotFused("the norms of its queries and keys differ in their epsilon")
@@ -143,6 +141,13 @@ class ComposedLayer(FusedLayer):
         before, after = self.projections, [self.output]
         self.qkv = self._block("the projections before attention", before, _product, before)
         self.project = self._block("the projections after attention", after, _product, after)
+        self._prepare_feed()
+
+    def _check_norms(self, *norms: NormWeights | None) -> None:
+        if any(norm and norm.weight.dtype != self.dtype for norm in norms):
+            raise NotFused(f"a norm's weight is not in {self.dtype}")
+
+    def _prepare_feed(self) -> None:
         self.feed = self._block("the feed-forward projections", [self.call_block], _feed_forward)
 
     def _block(self, what: str, modules: list[Any], make: Any, *given: Any) -> Any:

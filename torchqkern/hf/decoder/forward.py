@@ -10,18 +10,26 @@ from torch.compiler import is_compiling
 
 from torchqkern._architectures import architecture_of
 from torchqkern._backends.layout import FLOAT_DTYPES
+from torchqkern.hf._attention import NAME
 from torchqkern.hf._snapshot import GLOBAL_HOOKS
 from torchqkern.hf.decoder.composed import ComposedLayer
 from torchqkern.hf.decoder.layer import FusedLayer
+from torchqkern.hf.decoder.mixer import AROUND_A_MIXER, MixerLayer
 from torchqkern.hf.decoder.native import NativeLayer
 from torchqkern.nn._override import Override
 
 _NEEDED = {"position_embeddings", "cache"}
+_MIXERS = tuple(AROUND_A_MIXER.values())
 _RECORDINGS = ("output_attentions", "output_router_logits")
 
 
 def _records(config: Any, options: dict[str, Any]) -> bool:
     return any(options.get(name, getattr(config, name, False)) for name in _RECORDINGS)
+
+
+def _has_mixer(layer: nn.Module) -> bool:
+    known = architecture_of(layer)
+    return known is not None and not known.obstacle(layer) and known.layer(layer).mixer is not None
 
 
 def kind_for(device: torch.device) -> type[FusedLayer]:
@@ -40,7 +48,9 @@ class FusedForward(Override):
         fused = self.fused
         if fused is None or (device, dtype) != self._made_for or not fused.is_current(layer):
             self._made_for, architecture = (device, dtype), architecture_of(layer)
-            fused = self.fused = architecture and kind_for(device)(layer, architecture, dtype)  # type: ignore[assignment]
+            kind = kind_for(device)
+            kind = AROUND_A_MIXER[kind] if _has_mixer(layer) else kind
+            fused = self.fused = architecture and kind(layer, architecture, dtype)  # type: ignore[assignment]
         return fused
 
     def _fused_for(self, layer: Any, x: Tensor, options: dict[str, Any]) -> FusedLayer | None:
@@ -48,7 +58,8 @@ class FusedForward(Override):
         if x.is_meta or x.dtype not in FLOAT_DTYPES or torch.is_autocast_enabled(device.type):
             return None
         # Only the mask function of attn_implementation="torchqkern" gives a mask a pattern.
-        if getattr(options.get("attention_mask"), "pattern", None) is None or layer.training:
+        has_pattern = getattr(options.get("attention_mask"), "pattern", None) is not None
+        if layer.training or not (has_pattern or type(self.fused) in _MIXERS or _has_mixer(layer)):
             return None
         if torch.is_grad_enabled() or forward_ad._current_level >= 0:
             warnings.warn(
@@ -62,12 +73,18 @@ class FusedForward(Override):
         fused = self.current(layer, device, x.dtype)
         if fused is None or fused.obstacle is not None:
             return None
-        return None if fused.may_record and _records(fused.attention.config, options) else fused
+        if not (
+            has_pattern or (type(fused) in _MIXERS and fused.config._attn_implementation == NAME)
+        ):
+            return None
+        return None if fused.may_record and _records(fused.config, options) else fused
 
     def __call__(self, hidden_states: Tensor, *args: Any, **options: Any) -> Tensor:
         layer = self.owner()
         if not is_compiling():
             fused = self._fused_for(layer, hidden_states, options)
+            if isinstance(fused, MixerLayer) and not args:
+                return fused.run_around(hidden_states, options)
             if fused is not None and (not args or fused.kind.finish is not None):
                 mask, angles = options.pop("attention_mask"), options.pop("position_embeddings")
                 angles, cache = fused.angles(*angles), options.pop("cache")

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchqkern._architectures.base import Architecture
-from torchqkern._architectures.layer import Called, Layer, Mixture, Mlp, Norm, activation_of
+from torchqkern._architectures.layer import Called, Layer, Mixer, Mixture, Mlp, Norm, activation_of
 from torchqkern._kv.attention import attend, logit_options
 from torchqkern.hf._attention import attend_planned
 from torchqkern.hf._cache import Planned
@@ -38,7 +38,7 @@ def _own_modules(layer: nn.Module, kind: Layer, read: Reader) -> Iterator[tuple[
     head_norms = attention.query_norm, attention.key_norm, attention.value_norm
     inner: dict[Any, Any] = {attention: head_norms, block: [router]}
     fused_block = None if isinstance(block, Called) else block
-    for part in filter(None, (*_norms(kind), attention, fused_block)):
+    for part in filter(None, (*_norms(kind), None if kind.mixer else attention, fused_block)):
         yield part.module, (module := read.child(layer, part.module))
         for child in filter(None, inner.get(part, ())):
             yield f"{part.module}.{child.module}", read(module, child.module)
@@ -72,6 +72,10 @@ class FusedLayer:
         try:
             self._check_classes(layer)
             self._read_modules(layer)
+            if self.kind.mixer is None:
+                self._read_attention(layer)
+            else:
+                self._read_mixer(layer, self.kind.mixer)
             self._check_skipped(layer)
             self.prepare()
         except NotFused as error:
@@ -104,10 +108,22 @@ class FusedLayer:
                 raise NotFused(f"its {name} is a {type(module).__name__}")
 
     def _read_modules(self, layer: nn.Module) -> None:
-        read, kind = self.read, self.kind.attention
-        self.attention = attention = read.child(layer, kind.module)
+        read = self.read
         self.block = read.child(layer, self.kind.feed_forward.module)
         self.call_block = _caller(layer._modules, self.kind.feed_forward)
+        self.norms: list[Any] = [
+            n and read.norm(read.child(layer, n.module), n) for n in _norms(self.kind)
+        ]
+
+    def _read_mixer(self, layer: nn.Module, kind: Mixer) -> None:
+        self.mixer = self.read.child(layer, kind.module)
+        self.config = next(vars(m)["config"] for m in layer.modules() if "config" in vars(m))
+        self.notes.append(f"{kind.module} is called as a module, since it is {kind.what}")
+
+    def _read_attention(self, layer: nn.Module) -> None:
+        read, kind = self.read, self.kind.attention
+        self.attention = attention = read.child(layer, kind.module)
+        self.config = attention.config
         self.index, self.head_dim = read(attention, kind.index), read(attention, kind.head_dim)
         count = attention.config.num_attention_heads  # that of KV heads may differ between layers
         heads = count, count // read(attention, "num_key_value_groups")
@@ -120,9 +136,6 @@ class FusedLayer:
         self.turns = bool(read(attention, kind.rope.is_used, True))
         self.projections = [read(attention, name) for name in kind.projections]
         self.output = read(attention, kind.output)
-        self.norms: list[Any] = [
-            n and read.norm(read.child(layer, n.module), n) for n in _norms(self.kind)
-        ]
         norms = [
             n and read.norm(read(attention, n.module), n) for n in (kind.query_norm, kind.key_norm)
         ]
