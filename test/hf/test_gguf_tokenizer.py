@@ -64,6 +64,79 @@ def test_the_default_splitter_is_llama_cpps(tmp_path):
     assert pieces(tokenizer, "'s 00120")[1:] == ["'", "s", "Ġ", "0", "0", "1", "2", "0"]
 
 
+@pytest.mark.parametrize(
+    ("splits", "words"),
+    [
+        ("falcon", "It|'|s| |`(|x|)| |123|4"),
+        ("mpt", "It|'s| (|x|)| 1234"),
+        ("command-r", "It|'s| |1|2"),
+        ("glm4", "It|'S|(x|)\n|123|4"),
+        ("qwen35", "e\u0301t| |1|2"),
+        ("gpt-4o", "camel|Case's|123|4"),
+        ("deepseek-llm", "It|'|s| na|ï|ve|\n|世界|1234| (|x|აბ|  "),
+        ("deepseek-coder", "It|'|s| naïve|\n|1|2| (|x"),
+        ("deepseek-v3", "It|'s|世界|x|123|4|.py| +=\n"),
+        ("kimi-k2", "camel|Case's|世界|x|123|4"),
+        ("seed-coder", "x|;|\n|1|2"),
+        ("superbpe", "by the way |1|234|567"),
+        ("bloom", "It's| 12|, (|x"),
+    ],
+)
+def test_where_words_are_cut(splits, words, tmp_path):
+    text, tokenizer = words.replace("|", ""), tokenizer_of(tmp_path, pre=splits)
+    cut = tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str(text)
+    assert "|".join(text[start:end] for _, (start, end) in cut) == words
+
+
+def test_a_repeated_merge_keeps_its_first_rank(tmp_path):
+    tokenizer = with_tokens(tmp_path, ["ab", "bc"], 1, merges=["a b", "b c", "a b"])
+    assert pieces(tokenizer, "abc")[1:] == ["ab", "c"]
+
+
+def test_a_space_before_a_bpe_text_is_refused_by_name(tmp_path):
+    with pytest.raises(ValueError, match="prepend_scheme to 'first'"):
+        tokenizer_of(tmp_path, **{"metaspace.prepend_scheme": "first"})
+
+
+def test_gemma_4(tmp_path):
+    merges = ["a b", "▁ ab", "\n \n", "b \n", "b a"]
+    words = ["a", "b", "▁", "\n", "ab", "▁ab", "\n\n", "b\n", "</s>"]
+    tokens = ["<bos>", "<turn|>", "ba", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    keys = {"model": "gemma4", "tokens": tokens, "merges": merges, "bos_token_id": 0}
+    keys |= {"token_type": [3] * 3 + [6] * 256 + [1] * len(words), "add_bos_token": False}
+    tokenizer = tokenizer_of(tmp_path, {"general.architecture": "gemma4"}, **keys)
+    tokenizer.save_pretrained(tmp_path)
+    text = "ab ab\n\nb\né<turn|> a"
+    expected = ["ab", "▁ab", "\n\n", "b", "\n", "<0xC3>", "<0xA9>", "<turn|>", "▁", "a"]
+    for each in (tokenizer, AutoTokenizer.from_pretrained(tmp_path)):
+        assert pieces(each, text) == ["<bos>", *expected]
+        assert each.decode(each.encode(text)[1:]) == text
+    assert tokenizer.tokenize("ba", split_special_tokens=True) == ["b", "a"]
+
+
+def test_the_frames_of_gpt_oss_are_never_skipped(tmp_path):
+    frames = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"]
+    tokenizer = with_tokens(tmp_path, [*frames, "<|return|>", "<|call|>"], 3)
+    ids = tokenizer.encode("".join(frames) + "<|return|>")
+    assert len(ids) == 6 and tokenizer.decode(ids, skip_special_tokens=True) == "".join(frames)
+
+
+def test_ids_past_the_vocabulary_that_a_model_can_do_without(tmp_path):
+    model, path = small_model(), tmp_path / "m.gguf"
+    names = ("padding", "unknown", "fim_pad")
+    past = {f"tokenizer.ggml.{name}_token_id": len(TOKENS) for name in names}
+    write_model(path, model, metadata=metadata_of(model) | past)
+    config, tokenizer = load_gguf(path).config, load_gguf_tokenizer(path)
+    assert (config.pad_token_id, config.eos_token_id) == (None, [1])
+    assert tokenizer.pad_token is tokenizer.unk_token is None
+
+
+def test_an_infill_end_that_the_file_names_is_not_looked_for(tmp_path):
+    with_tokens(tmp_path, ["[PAD]", "<mine>"], 3, fim_pad_token_id=len(TOKENS) + 1)
+    found = special_ids(GgufFile(tmp_path / "vocabulary.gguf"), len(TOKENS) + 2)
+    assert found["eos_token_id"] == [1, len(TOKENS) + 1]
+
+
 def test_an_unnamed_word_splitter_is_the_familys_or_an_error(tmp_path):
     with pytest.raises(ValueError, match="does not say how its tokenizer splits words"):
         tokenizer_of(tmp_path, pre=None)
@@ -182,6 +255,7 @@ def test_generation_stops_at_the_end_of_a_turn_too(tmp_path):
         ("llama", ["</s>", "<eos>", "<EOT>", "<|fim_pad|>", "<|end|>"], []),
         ("llama", ["<|return|>", "<|call|>"], ["<|end|>"]),
         ("gemma2", ["<eos>"], ["</s>"]),
+        ("llama", ["<turn|>", "<|tool_response>", "[e~["], ["</s>"]),
     ],
 )
 def test_end_tokens_are_known_by_name_whatever_their_type(architecture, ends, others, tmp_path):

@@ -1,4 +1,4 @@
-"""A vocabulary as a pipeline of the `tokenizers` library: byte-level BPE, or SentencePiece.
+"""A vocabulary as a pipeline of the `tokenizers` library: BPE, or SentencePiece.
 
 transformers' own conversion goes through tokenizer classes that bring default tokens of their own,
 and respells control tokens. Here every token keeps the file's spelling and id, and none is added.
@@ -22,7 +22,7 @@ def _exactly(tokens: list[str]) -> str:
 
 def _merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
     merges = []
-    for merge in vocabulary.items("merges", str):
+    for merge in dict.fromkeys(vocabulary.items("merges", str)):  # a repeat has the first's rank
         left, _, right = merge.partition(" ")
         if left not in ids or right not in ids or left + right not in ids:
             raise vocabulary.file.inconsistent(
@@ -32,14 +32,17 @@ def _merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]
     return merges
 
 
+def _cuts(words: WordRule) -> list[pre_tokenizers.PreTokenizer]:
+    return [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in words.patterns]
+
+
 def _byte_level(
     vocabulary: Vocabulary, ids: dict[str, int], whole: list[str], words: WordRule
 ) -> Tokenizer:
     merges = _merges(vocabulary, ids)
     backend = Tokenizer(models.BPE(ids, merges, ignore_merges=words.whole_words))
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in words.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*_cuts(words), to_bytes])
     # ByteLevel reads any token as bytes if it can, as it can the "é" of a user's "<café>".
     letters = bytes_to_unicode()
     alphabet = set(letters.values())
@@ -58,11 +61,31 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int], whole: list[str]
     by_token = dict(zip(vocabulary.tokens, scores, strict=True))
     for index in vocabulary.controls:  # no text may merge into one
         del by_token[vocabulary.tokens[index]]
-    options = {"unk_token": vocabulary.roles["unk"], "fuse_unk": True, "byte_fallback": True}
-    backend = Tokenizer(models.BPE(ids, generate_merges(ids, by_token), **options))
-
     usual = not vocabulary.architecture.startswith("gemma")
     prefix = vocabulary.file.get("tokenizer.ggml.add_space_prefix", bool, usual)
+    return _of_characters(vocabulary, ids, whole, generate_merges(ids, by_token), prefix)
+
+
+def _character_level(
+    vocabulary: Vocabulary, ids: dict[str, int], whole: list[str], words: WordRule
+) -> Tokenizer:
+    """Gemma 4's: SentencePiece's spelling, with a list of merges in place of scores."""
+    merges = [m for m in _merges(vocabulary, ids) if ids["".join(m)] not in vocabulary.controls]
+    backend = _of_characters(vocabulary, ids, whole, merges, prefix=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(_cuts(words))
+    return backend
+
+
+def _of_characters(
+    vocabulary: Vocabulary,
+    ids: dict[str, int],
+    whole: list[str],
+    merges: list[tuple[str, str]],
+    prefix: bool,
+) -> Tokenizer:
+    """A space is spelled as U+2581, and a character with no token as its bytes, such as <0xE2>."""
+    options = {"unk_token": vocabulary.roles["unk"], "fuse_unk": True, "byte_fallback": True}
+    backend = Tokenizer(models.BPE(ids, merges, **options))
     steps = [normalizers.Prepend(_SPACE)] * prefix + [normalizers.Replace(" ", _SPACE)]
     backend.normalizer = normalizers.Sequence(steps)
     space: str | Regex = _SPACE
@@ -88,7 +111,8 @@ def build(vocabulary: Vocabulary) -> Tokenizer:
     if vocabulary.words is None:
         backend = _sentencepiece(vocabulary, ids, whole)
     else:
-        backend = _byte_level(vocabulary, ids, whole, vocabulary.words)
+        make = _byte_level if vocabulary.words.byte_level else _character_level
+        backend = make(vocabulary, ids, whole, vocabulary.words)
     # Phi-3 never sees the line ends that its chat template writes after its controls.
     strips = set(whole) - {"<unk>", "<s>", "<|endoftext|>"} if _is_phi3(vocabulary) else set()
     backend.add_tokens(  # in one call, since each rebuilds the matcher of all

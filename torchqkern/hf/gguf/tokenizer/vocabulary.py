@@ -7,29 +7,37 @@ from typing import Any
 from gguf import TokenType
 
 from torchqkern._gguf import GgufFile
-from torchqkern.hf.gguf.tokenizer.words import word_rule
+from torchqkern.hf.gguf.tokenizer.words import GEMMA4, word_rule
 
-_KINDS = ("gpt2", "llama")  # byte-level BPE and SentencePiece
+_KINDS = ("gpt2", "llama", "gemma4")  # byte-level BPE, SentencePiece, and BPE over characters
 LONGEST_TOKEN = 4096  # characters; finding a token's merges is quadratic in them
 _ROLE_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _NO_TOKEN = 2**32 - 1  # the -1 that llama.cpp writes for a token that a model lacks
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_DISPENSABLE = ("padding", "unknown", "fim_pad", "fim_rep", "fim_sep")
 # Many files name one end token, and their model ends a turn or an infill with another.
 _ENDS = {
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "</s>"),
     *("<|end_of_text|>", "<end_of_turn>", "<end_of_utterance>", "<eos>", "<EOT>", "_<EOT>"),
     *("[EOT]", "[EOS]", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
-    "<\uff5cend▁of▁sentence\uff5c>",
-    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
-    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    *("<\uff5cend▁of▁sentence\uff5c>", "<turn|>", "<|tool_response>", "[e~[", "<|ifm|im_end|>"),
 }
+# These end an infill, unless the file gives that part to another token.
+_INFILL_ENDS = {
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+# gpt-oss frames its reasoning and its answer with these, so decoding must never skip them.
+_FRAMES = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"}
 
 
 def _token_id(file: GgufFile, name: str, count: int) -> int | None:
     key = f"tokenizer.ggml.{name}_token_id"
     value = file.get(key, int, None)
-    value = None if value == _NO_TOKEN else value
+    if value == _NO_TOKEN or (value is not None and value >= count and name in _DISPENSABLE):
+        value = None
     if value is None and file.get("tokenizer.ggml.model", str, None) == "llama":
         usual = _SENTENCEPIECE_IDS.get(name, count)
         return usual if usual < count else None
@@ -39,10 +47,17 @@ def _token_id(file: GgufFile, name: str, count: int) -> int | None:
 
 
 def _ends_by_name(file: GgufFile, tokens: list[str]) -> list[int]:
-    ends = {token: index for index, token in enumerate(tokens) if token in _ENDS}
+    names = _ENDS.union(
+        *(
+            known
+            for part, known in _INFILL_ENDS.items()
+            if _token_id(file, part, len(tokens)) is None
+        )
+    )
+    ends = {token: index for index, token in enumerate(tokens) if token in names}
     if {"<|return|>", "<|call|>"} <= ends.keys() or {"<|calls|>", "<|flush|>"} <= ends.keys():
         ends.pop("<|end|>", None)  # it ends one message of an answer
-    if file.get("general.architecture", str).startswith("gemma"):
+    if file.get("general.architecture", str).startswith("gemma") or "<|tool_response>" in ends:
         ends.pop("</s>", None)  # it is the HTML tag
     return list(ends.values())
 
@@ -73,11 +88,11 @@ class Vocabulary:
         kind = file.get("tokenizer.ggml.model", str)
         if kind not in _KINDS:
             raise ValueError(
-                f"{file.path} has a tokenizer of the kind {kind!r:.40}; {' and '.join(_KINDS)} can "
+                f"{file.path} has a tokenizer of the kind {kind!r:.40}; {', '.join(_KINDS)} can "
                 "be loaded"
             )
         self.tokens = self._tokens()
-        self.words = word_rule(file, self.tokens) if kind == "gpt2" else None
+        self.words = None if kind == "llama" else word_rule(file, self.tokens)
         self.controls, self.users = self._whole_tokens()
         self.roles: dict[str, str | None] = {}
         self.adds: dict[str, bool] = {}
@@ -110,9 +125,11 @@ class Vocabulary:
         types = []
         if "tokenizer.ggml.token_type" in self.file.metadata:
             types = self.items("token_type", int, count=len(self.tokens))
-        controls = set(_ends_by_name(self.file, self.tokens))
-        controls |= {n for n, t in enumerate(types) if t in (TokenType.CONTROL, TokenType.UNKNOWN)}
-        return controls, {n for n, t in enumerate(types) if t == TokenType.USER_DEFINED}
+        ends = set(_ends_by_name(self.file, self.tokens))
+        frames = {n for n, token in enumerate(self.tokens) if token in _FRAMES} - ends
+        controls = {n for n, t in enumerate(types) if t in (TokenType.CONTROL, TokenType.UNKNOWN)}
+        users = {n for n, t in enumerate(types) if t == TokenType.USER_DEFINED}
+        return (controls | ends) - frames, users | frames
 
     def _assign(self, role: str, index: int | None) -> None:
         """transformers makes a control of any token with a role.
@@ -123,6 +140,8 @@ class Vocabulary:
             key = f"tokenizer.ggml.add_{role}_token"
             usual = role == "bos" and (self.words is None or self.words.adds_bos)
             self.adds[role] = self.file.get(key, bool, usual and index is not None)
+            if role == "bos" and self.words is GEMMA4 and index is not None:
+                self.adds[role] = True  # its first files say false, and the model needs it
             if self.adds[role] and index is None:
                 raise self.file.inconsistent(f"{key} is true, and it names no such token")
         self.roles[role] = None
