@@ -25,6 +25,10 @@ class Qwen3Moe(Architecture):
         is_dense = self.class_of(module.mlp) == "Qwen3MoeMLP"
         return Layer(attention=ATTENTION, feed_forward=Mlp() if is_dense else _MIXTURE)
 
+    def mlp_width(self, s: Settings) -> int:
+        """No layer of a file is dense, so the key may be absent, or 0."""
+        return s.get("feed_forward_length", int, 0) or s.shape("blk.0.ffn_down_exps.weight")[-1]
+
     def options(self, s: Settings) -> Options:
         bias = {"attention_bias": has_bias(s, "attn")}
         return super().options(s) | experts(s, normalizes=True) | bias

@@ -5,8 +5,9 @@ import mmap
 import os
 import re
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from torchqkern._formats import GGML
-from torchqkern._gguf.header import read_header
+from torchqkern._gguf.header import TensorInfo, read_header
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 _FLOAT_TYPES = {
@@ -133,6 +134,8 @@ class GgufFile:
             self.path, self.metadata = paths[0], shards[0].header.metadata
             self.tensors = {name: info for s in shards for name, info in s.header.tensors.items()}
             self._check_shards(shards)
+            self._stacked: dict[str, list[TensorInfo]] = {}
+            self.on_read: Callable[[str], object] | None = None  # given each tensor's name
             self._close = weakref.finalize(self, files.pop_all().close)
 
     def __enter__(self) -> "GgufFile":
@@ -183,6 +186,17 @@ class GgufFile:
             raise self.inconsistent(f"{key} must be {wanted}, got {value!r:.60}")
         return value
 
+    def stack(self, name: str, parts: list[str]) -> None:
+        """From now on `parts` are one tensor, with one more axis."""
+        if name in self.tensors:
+            raise self.inconsistent(f"it has both {name} and {parts[0]}")
+        infos = [self.tensors.pop(part) for part in parts]
+        for part, info in zip(parts, infos, strict=True):
+            if (info.type, info.shape) != (infos[0].type, infos[0].shape):
+                raise self.unsupported(f"{part} and {parts[0]} differ in format or shape")
+        self._stacked[name] = infos
+        self.tensors[name] = replace(infos[0], shape=(len(infos), *infos[0].shape))
+
     def read(self, name: str) -> Stored:
         """Into pages of its own, which go back to the system as soon as they have been packed.
 
@@ -190,10 +204,13 @@ class GgufFile:
         """
         info = self.tensors[name]
         pages = mmap.mmap(-1, info.nbytes, access=mmap.ACCESS_COPY)
-        shard = self._shards[info.path]
-        shard.file.seek(info.offset)
-        if shard.file.readinto(pages) != info.nbytes:
-            raise shard.changed()
-        shard.check_unchanged()
+        for index, part in enumerate(self._stacked.get(name, [info])):
+            shard, start = self._shards[part.path], index * part.nbytes
+            shard.file.seek(part.offset)
+            if shard.file.readinto(memoryview(pages)[start : start + part.nbytes]) != part.nbytes:
+                raise shard.changed()
+            shard.check_unchanged()
+        if self.on_read is not None:
+            self.on_read(name)
         rows = torch.frombuffer(pages, dtype=torch.uint8)
         return Stored(info.type, rows.view(*info.shape[:-1], info.row_bytes))

@@ -64,6 +64,11 @@ def _open(path: Location, filename: str | None, revision: str | None) -> GgufFil
     return GgufFile(local)
 
 
+def layer_count(path: Location, filename: str | None) -> int:
+    with _open(path, filename, None) as file:
+        return file.get(f"{file.get('general.architecture', str)}.block_count", int)
+
+
 def load_gguf(
     path: Location,
     dtype: torch.dtype = torch.bfloat16,

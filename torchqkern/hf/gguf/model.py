@@ -20,6 +20,8 @@ from torchqkern._weights.tensor import QuantTensor
 from torchqkern.distributed import shard_
 from torchqkern.hf import _long_rope
 from torchqkern.hf.gguf.config import make_config
+from torchqkern.hf.gguf.progress import reading_bar
+from torchqkern.hf.gguf.sampling import sampling_options
 from torchqkern.hf.gguf.sources import Source, find_sources
 from torchqkern.hf.quantizer.quantizer import mark_quantized_
 from torchqkern.nn import _hf_experts
@@ -169,7 +171,8 @@ def load_model(
     if placement.cpu_moe and not any(map(_hf_experts.is_experts, model.modules())):
         warnings.warn(f"cpu_moe does nothing, since {file.path} has no experts", stacklevel=3)
     loader = _Loader(settings, model, placement)
-    with torch.device("cpu"), torch.inference_mode(False):
+    tensors = (source.name for parts in loader.sources.values() for source in parts)
+    with reading_bar(file, tensors), torch.device("cpu"), torch.inference_mode(False):
         _compute_buffers(model, placement.device)
         layer_ending_at = {list(layer.modules())[-1]: layer for layer in model.model.layers}
         for name, module in list(model.named_modules()):
@@ -188,6 +191,8 @@ def load_model(
     if group is not None:
         shard_(model, group)
     model.generation_config.suppress_tokens = _suppressed_tokens(file, config.vocab_size)
+    for option, value in sampling_options(file).items():
+        setattr(model.generation_config, option, value)
     _long_rope.follow(model)
     loader.warn_of_expansion()
     return model.eval()
