@@ -99,6 +99,17 @@ def test_each_command_takes_the_first_usable_gpu_or_the_one_named(
     run.refuses("cuda:3 is not there: torch sees 3 CUDA", *commands(files)[command], "-dev cuda:3")
 
 
+@pytest.mark.parametrize("command", ["generate", "perplexity", "bench"])
+def test_gpu_layers_are_all_or_none(command, run, files, machine, loads):
+    machine("sm90a")
+    for count, expected in {"0": "cpu", "99": "cuda:0", "all": "cuda:0"}.items():
+        run(*commands(files)[command], "-ngl", count)
+        assert set(loads) == {(expected, False)}
+        loads.clear()
+    run.refuses("would split the 2 layers", *commands(files)[command], "-ngl 1")
+    assert "does nothing" in run(*commands(files)[command], "-ngl 1 -dev cpu").err
+
+
 @pytest.mark.parametrize(
     ("gpus", "options", "cause"),
     [

@@ -133,6 +133,8 @@ def test_a_seed_repeats_an_answer(run, files):
     [
         ("", [0.5, 0.3, 0.15, 0.05]),
         ("--top-k 2", [0.625, 0.375, 0, 0]),
+        ("--top-k -1", [0.5, 0.3, 0.15, 0.05]),
+        ("--temp 0 --repeat-penalty 3 --repeat-last-n -1", [0, 0, 1, 0]),
         ("--top-p 0.7", [0.625, 0.375, 0, 0]),
         ("--min-p 0.2", [0.526, 0.316, 0.158, 0]),
         ("--min-p 0.5 --temp 0.5", [0.735, 0.265, 0, 0]),  # the temperature comes last
@@ -179,7 +181,7 @@ def test_other_architectures_run(architecture, run, tmp_path):
         ("", "-p/--prompt -f/--file is required"),
         (["-p", ""], "the prompt is empty"),
         (["-p", "caf\udce9"], "--prompt is not"),
-        ("-p a -fa on -ngl 99", "unrecognized arguments: -fa on -ngl 99"),
+        ("-p a -fa on -sm row", "unrecognized arguments: -fa on -sm row"),
         ("-p a -f a.txt", "not allowed with"),
         ("-p a -sys b -no-cnv", "a system prompt needs a chat template"),
         ("-p abcdef -no-cnv -c7", "the prompt has 7 tokens, and --ctx-size allows 7"),

@@ -50,7 +50,7 @@ def test_a_missing_shard(command, run, tmp_path):
 
 def test_no_model(command, run, files, tmp_path):
     run.refuses("name a model", command)
-    run.refuses("--hf-repo needs --hf-file", command, "-hf a/b")
+    run.refuses("--hf-repo must be USER/MODEL", command, "-hf a:Q8_0")
     run.refuses("absent.gguf does not exist", command, "-m absent.gguf")
     run.refuses("absent does not exist", command, "-m", tmp_path / "absent")
     run.refuses("name a GGUF file in it", command, "-m", files.gguf.parent)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from torchqkern.cli import _devices, _hub
 from torchqkern.cli._console import plain, reason
 from torchqkern.cli._devices import CPU, has_bf16
 from torchqkern.cli._options import AS_STORED, DTYPES
@@ -65,13 +66,13 @@ def sources(models: list[str], repository: str | None, files: list[str]) -> list
     """From --model, --hf-repo and --hf-file."""
     if repository is None and files:
         raise ValueError("--hf-file needs --hf-repo, the repository that has the file")
-    if repository is not None and not files:
-        raise ValueError(
-            "--hf-repo needs --hf-file, the name of a GGUF file in it; give a transformers "
-            "repository as --model"
-        )
+    if repository is not None and not Path(repository).expanduser().is_dir():
+        repository, _, quant = repository.partition(":")
+        files = files or [_hub.choose_file(repository, quant)]
+    elif repository is not None and not files:
+        raise ValueError(f"--hf-repo needs --hf-file, since {repository} is a folder")
     if not models and not files:
-        raise ValueError("name a model with --model, or with --hf-repo and --hf-file")
+        raise ValueError("name a model with --model, or with --hf-repo")
     return [*map(find, models), *(Source(str(repository), file) for file in files)]
 
 
@@ -136,6 +137,31 @@ def load_config(source: Source) -> Any:
     where = "" if Path(source.path).exists() else ", which is no file or folder, from the hub"
     with _loading(f"{source}{where}"):
         return AutoConfig.from_pretrained(source.path, trust_remote_code=False)
+
+
+def _layer_count(source: Source) -> int:
+    from torchqkern.hf.gguf.load import layer_count
+
+    if source.is_gguf:
+        return layer_count(source.path, source.filename)
+    return load_config(source).get_text_config().num_hidden_layers
+
+
+def device_for(source: Source, named: torch.device | None, gpu_layers: int | None) -> torch.device:
+    """From --device and --n-gpu-layers. A model's layers are all on one device."""
+    if gpu_layers == 0:
+        return CPU
+    device = named or _devices.default()
+    if gpu_layers is None or gpu_layers < 0:
+        return device
+    if device == CPU:
+        warnings.warn("--n-gpu-layers does nothing, since the model runs on the CPU", stacklevel=1)
+    elif gpu_layers < (layers := _layer_count(source)):
+        raise ValueError(
+            f"--n-gpu-layers {gpu_layers} would split the {layers} layers of {source} between "
+            "devices; give 0 or all, or save the GPU's memory with --cpu-moe"
+        )
+    return device
 
 
 def load_pretrained(

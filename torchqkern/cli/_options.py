@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -120,10 +121,30 @@ def add_list(parser: Any, *flags: str, type: Kind[Any], **options: Any) -> None:
     parser.add_argument(*flags, type=parse, action="extend", **options)
 
 
+def _threads(text: str) -> int:
+    if text == "-1":
+        usable = getattr(os, "sched_getaffinity", None)
+        return len(usable(0)) if usable else os.cpu_count() or 1
+    try:
+        return integer(1, _MOST_THREADS)(text)
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentTypeError(f"{error}; -1 takes every CPU") from None
+
+
+def _gpu_layers(text: str) -> int:
+    """Below 0 is all of them."""
+    return -1 if text in ("all", "auto") else integer(-2)(text)
+
+
+def pass_size(ubatch: int, batch: int | None) -> int:
+    """As in llama.cpp, a forward pass is within both."""
+    return min(ubatch, batch or ubatch)
+
+
 def threads_option() -> dict[str, Any]:
     count = torch.get_num_threads()
-    kind = integer(1, _MOST_THREADS)
-    return {"type": kind, "default": count, "metavar": "N", "help": f"(default: {count})"}
+    text = f"-1 takes every CPU (default: {count})"
+    return {"type": _threads, "default": count, "metavar": "N", "help": text}
 
 
 def add_model_options(parser: argparse.ArgumentParser, lists: bool = False) -> None:
@@ -137,7 +158,13 @@ def add_model_options(parser: argparse.ArgumentParser, lists: bool = False) -> N
             group.add_argument(*flags, default=default, **options)
 
     add("-m", "--model", type=name, help="a GGUF file, a transformers folder or a hub name")
-    group.add_argument("-hf", "--hf-repo", type=name, metavar="REPO", help="a hub repository")
+    group.add_argument(
+        "-hf",
+        "--hf-repo",
+        type=name,
+        metavar="REPO[:QUANT]",
+        help="a hub repository of GGUF files, and which to take (default: Q4_K_M)",
+    )
     add("-hff", "--hf-file", type=name, metavar="FILE", help="a GGUF file in --hf-repo")
     add(
         "--format",
@@ -150,6 +177,14 @@ def add_model_options(parser: argparse.ArgumentParser, lists: bool = False) -> N
         "--device",
         type=_devices.parse,
         help=f"{_devices.NAMES} (default: the first CUDA GPU that can be used, or else the CPU)",
+    )
+    add(
+        "-ngl",
+        "--n-gpu-layers",
+        "--gpu-layers",
+        type=_gpu_layers,
+        metavar="N",
+        help="0 runs on the CPU; all, auto or at least the model's layers, on --device",
     )
     group.add_argument(
         "-cmoe",
@@ -171,6 +206,7 @@ def add_model_options(parser: argparse.ArgumentParser, lists: bool = False) -> N
             help=f"of cached {what}: {', '.join(KV)} (default: --dtype)",
         )
     add("-t", "--threads", **threads_option())
+    add("-b", "--batch-size", type=integer(1), metavar="N", help="a limit on --ubatch-size")
     add(
         "-ub",
         "--ubatch-size",

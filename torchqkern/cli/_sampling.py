@@ -3,27 +3,55 @@
 import argparse
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchqkern.cli._options import integer, number
 
+# An option: its default, and its name in the GenerationConfig of a GGUF file's model.
+_DEFAULTS = {
+    "temp": (0.8, "temperature"),
+    "top_k": (40, "top_k"),
+    "top_p": (0.95, "top_p"),
+    "min_p": (0.05, "min_p"),
+    "repeat_penalty": (1.0, "repetition_penalty"),
+    "repeat_last_n": (64, "penalty_last_n"),
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
-    for flags, kind, default, text in [
-        (("--temp", "--temperature"), number(0, 100), 0.8, "0 takes the likeliest token"),
-        (("--top-k",), integer(0), 40, "0 turns it off"),
-        (("--top-p",), number(0, 1), 0.95, "1 turns it off"),
-        (("--min-p",), number(0, 1), 0.05, "0 turns it off"),
-        (("--repeat-penalty",), number(0.01, 100), 1.0, "1 turns it off"),
-        (("--repeat-last-n",), integer(0), 64, "how many of the last tokens are penalized"),
-        (("-s", "--seed"), integer(-1, 2**63 - 1), -1, "-1 takes a random one"),
+    for flags, kind, text in [
+        (("--temp", "--temperature"), number(0, 100), "0 takes the likeliest token"),
+        (("--top-k",), integer(-1), "0 or -1 turns it off"),
+        (("--top-p",), number(0, 1), "1 turns it off"),
+        (("--min-p",), number(0, 1), "0 turns it off"),
+        (("--repeat-penalty",), number(0.01, 100), "1 turns it off"),
+        (("--repeat-last-n",), integer(-1), "how many of the last tokens are penalized; -1 is all"),
     ]:
-        text += f" (default: {default})"
-        group.add_argument(*flags, type=kind, default=default, metavar="N", help=text)
+        default, _ = _DEFAULTS[flags[0][2:].replace("-", "_")]
+        text += f" (default: a GGUF file's own, or else {default})"
+        group.add_argument(*flags, type=kind, metavar="N", help=text)
+    group.add_argument(
+        "-s",
+        "--seed",
+        type=integer(-1, 2**63 - 1),
+        default=-1,
+        metavar="N",
+        help="-1 takes a random one (default: -1)",
+    )
     group.add_argument("--ignore-eos", action="store_true", help="never choose an end token")
+
+
+def follow_file(args: argparse.Namespace, config: Any) -> None:
+    """Sets the options that were not given to what a GGUF file recommends, if it does."""
+    if args.temp is None and config.do_sample is False:
+        args.temp = 0.0
+    for option, (_, name) in _DEFAULTS.items():
+        if getattr(args, option) is None:
+            setattr(args, option, getattr(config, name, None))
 
 
 def _check_finite(highest: Tensor) -> None:
@@ -43,7 +71,8 @@ class Sampler:
     ) -> None:
         from transformers import MinPLogitsWarper, TopPLogitsWarper
 
-        self.args = args
+        unset = {name: usual for name, (usual, _) in _DEFAULTS.items() if vars(args)[name] is None}
+        self.args = args = argparse.Namespace(**vars(args) | unset)
         self.banned = torch.tensor([*never, *(ends if args.ignore_eos else ())], dtype=torch.int64)
         self.filters = [TopPLogitsWarper(args.top_p), MinPLogitsWarper(args.min_p)]
         self.generator = torch.Generator()
@@ -59,7 +88,8 @@ class Sampler:
             self.banned = self.banned.to(logits.device)
             logits.index_fill_(0, self.banned, -torch.inf)
         if args.repeat_penalty != 1 and args.repeat_last_n:
-            recent = torch.tensor(history[-args.repeat_last_n :], device=logits.device)
+            last = history if args.repeat_last_n == -1 else history[-args.repeat_last_n :]
+            recent = torch.tensor(last, device=logits.device)
             seen = logits[recent]
             logits[recent] = (seen / args.repeat_penalty).where(
                 seen > 0, seen * args.repeat_penalty
@@ -68,7 +98,7 @@ class Sampler:
             token = logits.argmax()
             _check_finite(highest)
             return int(token)
-        candidates = logits[None].topk(min(args.top_k or len(logits), len(logits)))
+        candidates = logits[None].topk(args.top_k if 0 < args.top_k < len(logits) else len(logits))
         _check_finite(highest)
         scores, tokens = (part.cpu() for part in candidates)
         for keep in self.filters:

@@ -78,7 +78,7 @@ def _tests(args: argparse.Namespace) -> list[Test]:
     if not sizes:
         raise ValueError("there is nothing to time: -p and -n are both 0")
     lists = [sizes, args.n_depth, args.format, args.dtype, args.cache_type_k, args.cache_type_v]
-    lists += [args.device, args.ubatch_size, args.threads]
+    lists += [args.device, args.n_gpu_layers, args.batch_size, args.ubatch_size, args.threads]
     count = math.prod(len(values) for values in lists if values)
     if count > _MOST_TESTS:
         raise ValueError(f"the options make {count:,} tests, and at most {_MOST_TESTS:,} are run")
@@ -136,12 +136,22 @@ def _formats(model: Any) -> str:
 def _rows(
     args: argparse.Namespace, sources: list[_models.Source], tests: list[Test]
 ) -> Iterator[dict[str, Any]]:
-    formats, devices = args.format or [_options.AS_STORED], args.device or [_devices.default()]
-    loads = list(product(sources, formats, args.dtype or [None], devices))
+    places = list(product(args.device or [None], args.n_gpu_layers or [None]))
+    loads = [
+        load
+        for source in sources
+        for load in product(
+            [source],
+            args.format or [_options.AS_STORED],
+            args.dtype or [None],
+            [_models.device_for(source, *place) for place in places],
+        )
+    ]
+    batches = product(args.ubatch_size or [_options.UBATCH], args.batch_size or [None])
     ways = product(
         args.cache_type_k or [None],
         args.cache_type_v or [None],
-        args.ubatch_size or [_options.UBATCH],
+        [_options.pass_size(*sizes) for sizes in batches],
         args.threads or [torch.get_num_threads()],
     )
     runs = list(product(ways, tests))

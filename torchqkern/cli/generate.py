@@ -183,10 +183,15 @@ def run(args: argparse.Namespace) -> int:
         tokenizer = _models.load_tokenizer(source)
         chat = _chat(tokenizer, prompt, system, template, not args.no_conversation)
         text = chat(tokenize=False) if chat else prompt  # a bad template fails before the load
-        device = args.device or _devices.default()
+        device = _models.device_for(source, args.device, args.n_gpu_layers)
         model = _models.load_model(source, args.format, args.dtype, device, args.cpu_moe)
         speed_up(model, args.optimize)
-        engine = Engine(model, args.cache_type_k, args.cache_type_v, args.ubatch_size)
+        engine = Engine(
+            model,
+            args.cache_type_k,
+            args.cache_type_v,
+            _options.pass_size(args.ubatch_size, args.batch_size),
+        )
         limit = _limit(engine, args)
         _refuse_a_huge_prompt(tokenizer, text, limit)
         ids = chat() if chat else tokenizer.encode(prompt)
@@ -195,5 +200,7 @@ def run(args: argparse.Namespace) -> int:
         if len(ids) >= limit[0]:
             raise _no_room(f"{len(ids):,}", limit)
         engine.check_ids(ids)
+        if source.is_gguf:
+            _sampling.follow_file(args, model.generation_config)
         _answer(engine, tokenizer, ids, limit, args)
     return 0

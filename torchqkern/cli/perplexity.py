@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchqkern.cli import _devices, _models, _options
+from torchqkern.cli import _models, _options
 from torchqkern.cli._console import progress
 from torchqkern.cli._engine import Engine, check_context, speed_up
 from torchqkern.cli._options import integer
@@ -136,14 +136,16 @@ def run(args: argparse.Namespace) -> int:
         model = _models.load_model(source, format, args.dtype, device, args.cpu_moe)
         check_context(model, args.ctx_size, "--ctx-size")
         speed_up(model, args.optimize)
-        engine = Engine(model, type_k, type_v, args.ubatch_size)
+        engine = Engine(
+            model, type_k, type_v, _options.pass_size(args.ubatch_size, args.batch_size)
+        )
         engine.check_ids([int(chunks.max())])
         return engine
 
     with _models.transformers_ready(args.verbose, args.threads):
         tokenizer = _models.load_tokenizer(source)
         chunks = _chunks(tokenizer, blocks, args)
-        device = args.device or _devices.default()
+        device = _models.device_for(source, args.device, args.n_gpu_layers)
         engines = [start(source, args.format, args.cache_type_k, args.cache_type_v)]
         if base is not None:
             _check_same_tokens(tokenizer, base, chunks)
