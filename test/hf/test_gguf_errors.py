@@ -160,7 +160,7 @@ def test_a_big_endian_file(path, parts):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"general.architecture": "mamba"}, "architecture 'mamba'; gemma2, gemma3,"),
+        ({"general.architecture": "mamba"}, "architecture 'mamba'; deepseek2, gemma2,"),
         ({"llama.block_count": 2**30}, "at most 1,024"),
         ({"llama.block_count": 3}, "lacks the tensor blk.2."),
         ({"llama.block_count": 1}, "no place for its tensor 'blk.1."),
