@@ -116,7 +116,8 @@ def decode(format: str, device: torch.device) -> Cases:
 
 def sizes(format: str, device: torch.device) -> Cases:
     """A GPU has kernels for each: forward for one query and for many, and backward."""
-    dtype, options = KV_DTYPES[format], (format, format, None, None, 0.05, 2, "lower_right", 0)
+    dtype = KV_DTYPES[format]
+    options: Any = format, format, None, None, 0.05, 2, "lower_right", 0
     for dim in (64, 128, 256, 512) if dtype in activation_dtypes(device) else ():
         query, key, value, grad = _randn(4, 1, 1, 130, dim).to(dtype)
         for rows in (query[:, :, :1], query):
