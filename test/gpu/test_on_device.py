@@ -1,7 +1,6 @@
 """How the CUDA ops behave inside torch: streams, graphs, threads, large tensors, bad input."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -136,11 +135,10 @@ def test_a_model_moves_to_the_gpu_and_back(architecture, is_optimized):
     model = tiny_model(architecture)
     model.set_attn_implementation("torchqkern")
     tq.quantize_(model, "q8_0")
-    if is_optimized := is_optimized and architecture != "gpt_oss":
+    if is_optimized:
         optimize_(model)
     expected = logits(model)
-    with pytest.warns(match="run on the CPU alone") if is_optimized else nullcontext():
-        assert_near(logits(model.cuda()), expected, "int8", slack=6)
+    assert_near(logits(model.cuda()), expected, "int8", slack=6)
     assert_same(logits(model.cpu()), expected)
 
 
