@@ -129,6 +129,17 @@ def test_a_copy_that_is_quantized_in_part_is_saved(tmp_path):
     assert_reloads(model, tmp_path)
 
 
+def test_a_forward_does_not_look_for_models_to_make_saveable(monkeypatch):
+    model, searches = quantized(), []
+    monkeypatch.setattr(
+        "torchqkern.nn._hf_saving.models_around", lambda m: searches.append(m) or []
+    )
+    logits(model)
+    assert not searches
+    model.model.layers.append(model.model.layers[0])
+    assert searches == [model.model.layers]
+
+
 def test_the_body_of_a_quantized_model_is_saved(tmp_path):
     body, ids = quantized(tie_word_embeddings=True).model, torch.arange(5)[None]
     body.save_pretrained(tmp_path)

@@ -30,10 +30,10 @@ def test_compiled_graphs_never_dequantize():
 torchqkern.linear.default(_, _, _, _, 'q4_0', 40, 64)
 torchqkern.linear.default(_, _, _, _, 'fp5_e2m2', 40, 40)""")
     expect(calls(backend.bw_graphs[0]), """\
-torchqkern._linear_backward.default(_, _, _, 'fp5_e2m2', 40, 40)
+torchqkern._linear_backward.default(_, _, _, 'fp5_e2m2', 40, 40, None)
 aten.sum.dim_IntList(_, [0], True)
 aten.view.default(_, [40])
-torchqkern._linear_backward.default(_, _, _, 'q4_0', 40, 64)
+torchqkern._linear_backward.default(_, _, _, 'q4_0', 40, 64, None)
 aten.sum.dim_IntList(_, [0], True)
 aten.view.default(_, [40])""")
 

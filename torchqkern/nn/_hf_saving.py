@@ -7,9 +7,12 @@ method of its own.
 
 import inspect
 import json
+import sys
 import weakref
 from collections import Counter
+from itertools import islice
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -153,9 +156,18 @@ def make_saveable(*modules: nn.Module) -> None:
         SavePretrained.install(model)
 
 
+def _is_new_list(holder: nn.Module) -> bool:
+    """Whether its constructor is filling it, so that no model holds it yet.
+
+    transformers slices the list of layers in every forward, and each slice is such a list.
+    """
+    callers = (frame.f_code for frame, _ in islice(walk_stack(sys._getframe()), 8))
+    return type(holder) is nn.ModuleList and nn.ModuleList.__init__.__code__ in callers
+
+
 def _on_assignment(holder: nn.Module, name: str, value: nn.Module | Tensor | None) -> None:
     """Notices a quantized weight or layer that is put into a model by hand."""
-    if base_class() is None or torch.compiler.is_compiling():
+    if base_class() is None or torch.compiler.is_compiling() or _is_new_list(holder):
         return
     if is_transformers(holder):
         remember(holder)

@@ -27,10 +27,11 @@ bool is_boxable(const Problem& p, const Cache& cache) {
 }
 
 bool is_for_decode_kernel(const Cache& cache, DType dtype, int dim) {
-  const bool is_tuned = cache.format == KvFormatId::q8_0 || cache.format == KvFormatId::q4_0;
-  return cache.dim == dim && (is_direct(cache, dtype) ||
-                              (is_tuned && is_aligned(cache, 4) &&
-                               cache.row_stride == RowFormat::of(cache.format, dim).row_bytes));
+  const RowFormat row = RowFormat::of(cache.format, dim);
+  const bool is_tuned = row.is_quantized && !row.has_offset && !row.has_table &&
+                        (row.code_bits == 8 || row.code_bits == 4);
+  return cache.dim == dim && (is_direct(cache, dtype) || (is_tuned && is_aligned(cache, 4) &&
+                                                          cache.row_stride == row.row_bytes));
 }
 
 // All rows of one of its blocks must see the same keys.

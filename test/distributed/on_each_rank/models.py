@@ -174,7 +174,7 @@ def test_sharding_in_inference_mode_and_casting_afterwards():
 def test_a_model_made_in_inference_mode_is_sharded_outside_it():
     with torch.inference_mode():
         model = small_model("qwen3")
-        tq.quantize_(model, "fp6")
+        tq.quantize_(model, "fp6", head="fp6")
         expected = model(IDS).logits
     shard_(model)
     with torch.inference_mode():
