@@ -79,7 +79,7 @@ def _shape(text: str) -> tuple[int, int]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = options.parser(__doc__)
-    parser.add_argument("--formats", nargs="+", type=options.format_name, default=_formats.GGML)
+    parser.add_argument("--formats", nargs="+", type=options.any_format, default=_formats.GGML)
     parser.add_argument("--shapes", nargs="+", type=_shape, default=SHAPES, metavar="NxK")
     parser.add_argument("--tokens", nargs="+", type=options.positive, default=TOKENS, metavar="M")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")

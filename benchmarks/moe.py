@@ -141,7 +141,7 @@ def rows_for(
 
 def main(argv: list[str] | None = None) -> None:
     parser = options.parser(__doc__)
-    parser.add_argument("--formats", nargs="+", type=options.format_name, default=_formats.GGML)
+    parser.add_argument("--formats", nargs="+", type=options.any_format, default=_formats.GGML)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument(
         "--projections",

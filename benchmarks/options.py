@@ -11,9 +11,15 @@ import torch
 import torchqkern as tq
 from benchmarks.ggml import Ggml
 from torchqkern._backends import cpu
+from torchqkern._formats import GGML
 from torchqkern.cli._options import integer, weight_format
 
 positive, format_name = integer(1), weight_format
+
+
+def any_format(text: str) -> str:
+    """One with no encoder too, for a benchmark that can take random blocks."""
+    return text.lower() if text.lower() in GGML else format_name(text)
 
 
 def _library(text: str) -> tuple[str, Path]:

@@ -19,6 +19,8 @@ class RandomWeight:
         self.is_ggml = format in _formats.GGML
         self._pool = 0.02 * torch.randn(_POOL_ROWS, shape[-1])
         self._data, scales = sample_canonical(self._pool, format)
+        if self.is_ggml:  # from_ggml and ggml's own products take nvfp4's rows as they are
+            scales = torch.ones_like(scales)
         self._values = reference.dequantize(self._data, scales, format, shape[-1], torch.float32)
         self._rows = torch.randint(_POOL_ROWS, shape[:-1])
 

@@ -270,6 +270,10 @@ def tensors_of(model, format="q8_0"):
             data, kind = (value.squeeze(0) if value.dim() > 1 else value) + shift, Type.F32
         else:
             data, kind = _stored(value, format(name) if callable(format) else format)
+        if kind == Type.NVFP4:
+            scale = (1 + torch.rand(value.shape[:-2])) / 2**15
+            value *= scale[..., None, None]
+            tensors[name.replace(".weight", ".scale")] = scale.view(-1), Type.F32
         part = name.split(".")[-2]
         if architecture in _INTERLEAVED and part in heads:
             halves = torch.arange(len(data)).view(getattr(config, heads[part]), 2, -1)

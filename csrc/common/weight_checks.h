@@ -67,7 +67,7 @@ PackedWeight check_packed(const Tensor& packed, const Format& format, int64_t ou
           out_features, in_features};
 }
 
-// scales: (..., out_features) for FPx and (..., 0) for GGML, with packed's leading sizes.
+// scales: (..., out_features), or (..., 0) for a format with none, with packed's leading sizes.
 template <class Layout>
 PackedWeight check_weight(const Tensor& packed, const Tensor& scales, const Format& format,
                           int64_t out_features, int64_t in_features) {
@@ -75,7 +75,7 @@ PackedWeight check_weight(const Tensor& packed, const Tensor& scales, const Form
   PackedWeight weight = check_packed<Layout>(packed, format, out_features, in_features);
   TQ_CHECK(scales.scalar_type() == ScalarType::Float, "scales must be float32, got ",
            scales.scalar_type());
-  const int64_t count = format.is_fpx() ? out_features : 0;
+  const int64_t count = format.has_row_scales ? out_features : 0;
   const ShapeView sizes = scales.sizes(), stack = weight.stack;
   TQ_CHECK(sizes.size() == stack.size() + 1 && sizes.back() == count &&
                std::equal(stack.begin(), stack.end(), sizes.begin()),

@@ -76,7 +76,7 @@ class BoundWeight : public Weight {
   explicit BoundWeight(const PackedWeight& w)
       : Weight{&w.format, nullptr, nullptr, w.rows, w.columns}, scales_(*w.scales) {
     packed = bytes_of(w.packed);
-    if (!w.format.is_fpx()) return;
+    if (!w.format.has_row_scales) return;
     scales_ = as_contiguous(scales_);
     scales = static_cast<const float*>(scales_.const_data_ptr());
   }

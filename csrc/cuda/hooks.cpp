@@ -12,7 +12,7 @@ namespace {
 Job job_of(const char* format_name, int use, int sums, int depth, int tokens) {
   for (const Format& format : kFormats) {
     if (format.name == format_name)
-      return {Use(use), format.is_fpx(), tile_bytes(format), sums, depth, tokens};
+      return {Use(use), range_of(format), tile_bytes(format), sums, depth, tokens};
   }
   throw std::runtime_error(std::string(format_name) + " is no format");
 }

@@ -11,7 +11,7 @@ from matmuls import (
     possible_plans,
     use_for,
 )
-from support import assert_near, assert_same, every_dtype
+from support import assert_near, assert_same, every_dtype, ragged_width
 
 from torchqkern._formats import lookup
 
@@ -20,7 +20,7 @@ every_ggml = pytest.mark.parametrize("format", CUDA_GGML)
 
 def width_of_tiles(format, tiles):
     """About so many tiles; where the format allows, the last is half empty."""
-    return 64 * tiles + 32 if lookup(format).block == 32 else -(-tiles // 4) * 256
+    return ragged_width(format, 64 * tiles + 32 * (lookup(format).block == 32))
 
 
 @every_ggml

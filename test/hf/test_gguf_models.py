@@ -90,11 +90,29 @@ def test_float_files_load_as_plain_layers_without_a_warning(model_type, format, 
 
 
 def test_every_format_in_one_file(path):
-    source = small_model("mixtral", hidden_size=256, intermediate_size=256)
+    source = small_model("mixtral", hidden_size=256, intermediate_size=256, num_hidden_layers=4)
     cycle = iter(GGML * 2)
-    loaded = load_exactly(write_model(path, source, lambda name: next(cycle)))
+    tensors = tensors_of(source, lambda name: next(cycle))
+    loaded = load_exactly(write(path, metadata_of(source), tensors))
     assert set(formats(loaded).values()) == {None, *GGML}
+    assert sum(parameter.nbytes for parameter in loaded.parameters()) < 1.1 * path.stat().st_size
     assert_same_logits(loaded, source)
+
+
+def test_nvfp4s_scale_tensors_are_applied(path):
+    """Each matrix has its own, and an input scale, which changes nothing."""
+    source = small_model("mixtral", hidden_size=256, intermediate_size=64)
+    tensors = tensors_of(source, lambda name: "nvfp4" if name.startswith("blk") else "q8_0")
+    assert tensors["blk.1.ffn_up_exps.scale"][0].unique().numel() > 1
+    tensors["blk.0.attn_q.input_scale"] = tensors["blk.0.attn_q.scale"]
+    loaded = load_exactly(write(path, metadata_of(source), tensors))
+    assert set(formats(loaded).values()) == {None, "q8_0", "nvfp4"}
+    assert_same_logits(loaded, source)
+    tensors["blk.0.attn_q.scale"] = tensors["blk.1.ffn_up_exps.scale"]
+    with pytest.raises(
+        ValueError, match=r"attn_q.scale has shape \(\d,\), and .* calls for \(1,\)"
+    ):
+        load_gguf(write(path, metadata_of(source), tensors))
 
 
 def test_a_width_of_576_with_formats_mixed_as_in_q4_k_m(path):
@@ -181,7 +199,9 @@ def test_projections_fused_in_the_model_alone(path):
     assert_same_logits(loaded, source)
 
 
-def test_formats_without_a_kernel_give_one_warning_with_the_cost(path):
+def test_formats_without_a_kernel_give_one_warning_with_the_cost(path, monkeypatch):
+    """As when the gguf package learns a new one."""
+    monkeypatch.setattr("torchqkern._gguf.file.GGML", ("q8_0",))
     source = small_model("mixtral", hidden_size=256)
     ternary = ("blk.0.attn_q.weight", "blk.1.ffn_up_exps.weight")
     write_model(path, source, lambda name: "tq2_0" if name in ternary else "q8_0")

@@ -94,11 +94,11 @@ struct RandomWeight {
       : stack{format, matrices, rows, columns},
         canonical(matrices * rows * format.row_bytes(columns)),
         packed(matrices * panel_count(rows) * panel_bytes(format, columns)),
-        scales(format.is_fpx() ? matrices * rows : 0) {
+        scales(format.has_row_scales ? matrices * rows : 0) {
     for (uint8_t& byte : canonical) byte = generator();
     for (float& scale : scales) scale = (1 + generator() % 8) / 256.0f;
 #define TQ_TAME(name) \
-  if (format.id == FormatId::name) tame(Described<FormatId::name>::kExponentBits);
+  if (format.id == FormatId::name) tame<Described<FormatId::name>>();
     TQ_GGML_FORMATS(TQ_TAME)
 #undef TQ_TAME
     pack(machine_with(3), stack, canonical.data(), packed.data());
@@ -123,6 +123,11 @@ struct RandomWeight {
   }
 
  private:
+  template <class F>
+  void tame() {
+    if constexpr (requires { F::kExponentBits; }) tame(F::kExponentBits);
+  }
+
   template <int kScales, int kWidth>
   void tame(const int (&exponents)[kScales][kWidth]) {
     const int biased = std::max((1 << (kWidth - 1)) - 1 - 8, 0);

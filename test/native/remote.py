@@ -55,7 +55,7 @@ def _stack(format, tensor, rows, columns):
 
 
 def _scales(format, scales):
-    return scales if lookup(format).is_fpx else None
+    return scales if lookup(format).has_row_scales else None
 
 
 def _weight(format, packed, scales, rows, columns):

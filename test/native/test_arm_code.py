@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 from arm_build import DISASSEMBLER, ISAS, built, needs_qemu
-from support import FORMATS, GGML
+from support import ENCODED, FORMATS, GGML
 
 pytestmark = [needs_qemu, pytest.mark.parametrize("isa", ISAS)]
 
@@ -49,13 +49,15 @@ def multiplies(isa, kind):
 
 def test_int8_products_use_the_dot_product(isa):
     decode, prefill = multiplies(isa, "decode_int8"), multiplies(isa, "prefill_int8")
-    assert len(decode) >= 4 * len(GGML) and all("sdot" in used for used in decode)
+    assert len(decode) >= len(GGML) + 3 * len(set(GGML) & set(ENCODED)) and all(
+        "sdot" in used for used in decode
+    )
     wanted = "smmla" if isa == "i8mm" else "sdot"
     assert prefill and all(wanted in used for used in prefill)
 
 
 def test_float_products_are_fused(isa):
-    assert len(multiplies(isa, "decode_floats")) >= 4 * len(FORMATS)
+    assert len(multiplies(isa, "decode_floats")) >= len(FORMATS) + 3 * len(ENCODED)
     for kind in ("decode_floats", "prefill_floats", "multiply", "score", "weigh"):
         used = multiplies(isa, kind)
         assert used and all(one == {"fmla"} for one in used), kind

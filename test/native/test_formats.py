@@ -1,19 +1,19 @@
 """A format is its description, its reference, and one file for each back end that it names."""
 
 import dataclasses
+import math
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
 import torchqkern as tq
-from tools.native_build import CSRC, CXX, ROOT
+from tools.native_build import CSRC, ROOT
 from torchqkern import reference
 from torchqkern._backends.layout import packed_shape
 from torchqkern._formats import GGML, KV_NUMBERS, lookup, random_canonical, source
-from torchqkern._formats.description import BACKENDS, Table
+from torchqkern._formats.description import BACKENDS
 
 # As in docs/formats.md.
 RECIPE = [
@@ -86,25 +86,12 @@ def test_random_blocks_have_moderate_scales(format):
     assert len(data.unique()) == 256
 
 
-@pytest.mark.parametrize("dialect", ["c++", "metal"])
-def test_a_codebook_of_2048_rows_reaches_the_kernels(dialect, monkeypatch, tmp_path):
-    rows = [[(i >> bit) % 3 - 1 for bit in range(8)] for i in range(2048)]
-    format = dataclasses.replace(
-        lookup("q6_k"), name="coded", tables=(Table("kGrid", rows),), encoder=None
-    )
-    monkeypatch.setitem(source.FORMATS, "coded", format)
-    monkeypatch.setattr(source, "GGML", ("coded",))
-    if dialect == "metal":
-        text = source.metal_header(["coded"]).replace('#include "formats/coded.h"', "")
-        flags = ["-std=c++14", "-Dconstant=const"]
-    else:
-        text, flags = source.headers()["generated/formats.h"], ["-std=c++20"]
-    text += """#include <cstdio>
-        static_assert(tq::Described<tq::FormatId::coded>::kMaxWeight == 0, "no encoder");
-        int main() { std::fwrite(tq::kGrid, sizeof tq::kGrid[0], 2048, stdout); }"""
-    command = [*CXX, *flags, f"-I{CSRC}", "-w", "-x", "c++", "-", "-o", tmp_path / "print"]
-    subprocess.run(command, input=text, text=True, check=True)
-    assert subprocess.check_output([tmp_path / "print"]) == bytes(v % 256 for r in rows for v in r)
+@pytest.mark.parametrize("format", GGML)
+def test_a_packed_weight_is_within_a_tenth_of_its_size_in_a_file(format):
+    spec = lookup(format)
+    for device in map(torch.device, BACKENDS):
+        held = math.prod(packed_shape(spec, 64, 2048, device)) + 4 * spec.scale_count(64)
+        assert 1 <= held / (64 * spec.row_bytes(2048)) <= 1.1
 
 
 def test_what_a_format_lacks_is_an_error():

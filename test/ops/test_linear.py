@@ -191,7 +191,7 @@ def test_a_nan_or_infinity_stays_in_its_row(format, activations, backend):
 @swept_formats
 @both_modes
 def test_ragged_sizes_and_short_rows(format, activations, backend):
-    widths = (256, 768) if lookup(format).block == 256 else (32, 96, 544)
+    widths = sorted({ragged_width(format, least) for least in (32, 96, 544)})
     for k, n, tokens in backend.combinations(widths, (1, 257, 33), (17, 1, 8, 9)):
         weight = sample_weight(torch.ones(n, k), format)
         y = tq.linear(torch.ones(tokens, k), weight, activations=activations)

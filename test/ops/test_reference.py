@@ -9,6 +9,7 @@ from support import FPX, GGML, assert_same, every_format, random_canonical
 import torchqkern as tq
 from torchqkern import reference
 from torchqkern._formats import lookup
+from torchqkern._formats.samples import with_usual_bytes
 
 OCP = {
     "fp6_e3m2": ml_dtypes.float6_e3m2fn,
@@ -36,10 +37,28 @@ def test_any_ggml_bytes_decode_as_in_the_gguf_package(format, isa):
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     data = torch.randint(256, (2, 203, 5 * block_bytes), dtype=torch.uint8)
     expected = torch.from_numpy(gguf.dequantize(data.numpy(), kind))
-    assert_same(reference.dequantize(data, torch.empty(2, 0), format, 5 * block), expected)
+    ones = torch.ones(2, lookup(format).scale_count(203))
+    assert_same(reference.dequantize(data, ones, format, 5 * block), expected)
     weight = tq.QuantTensor.from_ggml(data, format)
     assert_same(weight.dequantize(), expected)
     assert_same(weight.to_ggml(), data)
+
+
+@pytest.mark.parametrize("format", [name for name in GGML if lookup(name).codebook])
+def test_every_row_of_a_codebook_is_the_gguf_packages(format):
+    theirs = getattr(pytest.importorskip("gguf").quants, format.upper())
+    theirs.init_grid()
+    _, digits = np.unique(theirs.grid, return_inverse=True)
+    assert np.array_equal(lookup(format).codebook.rows, digits.reshape(theirs.grid_shape))
+
+
+def test_the_usual_bytes_of_tq1_0_are_those_that_the_gguf_package_writes():
+    gguf = pytest.importorskip("gguf")
+    data = torch.randint(256, (1000, 54), dtype=torch.uint8)
+    data[:, 52:] = torch.ones(1).half().view(torch.uint8)
+    values = reference.dequantize(data, torch.empty(0), "tq1_0", 256)
+    written = gguf.quantize(values.numpy(), gguf.GGMLQuantizationType.TQ1_0)
+    assert_same(with_usual_bytes(data, "tq1_0"), torch.from_numpy(written))
 
 
 @pytest.mark.parametrize("format", OCP)

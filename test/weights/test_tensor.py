@@ -25,10 +25,24 @@ def test_it_reports_the_float_weight_and_the_bytes_held(format, device):
     assert (weight.format, weight.shape) == (format, (2, 32, 512))
     assert (weight.dtype, weight.device, weight.requires_grad) == (torch.bfloat16, device, False)
     padding = spec.cuda_tile_padding / 2 if device.type == "cuda" else 0  # 64 rows, 32 tiles
-    row_bytes = 512 * spec.block_bits / spec.block / 8 + 4 * spec.is_fpx + padding
+    row_bytes = 512 * spec.block_bits / spec.block / 8 + 4 * spec.has_row_scales + padding
     assert weight.nbytes == 64 * row_bytes
     assert type(weight.dequantize()) is torch.Tensor
     assert weight.dequantize().dtype == torch.bfloat16
+
+
+def test_row_scales_multiply_the_rows_of_nvfp4():
+    blocks = torch.randint(256, (2, 5, 72), dtype=torch.uint8)
+    bare, scales = tq.QuantTensor.from_ggml(blocks, "nvfp4"), torch.tensor([[0.3], [1e-4]])
+    scaled = tq.QuantTensor.from_ggml(blocks, "nvfp4", row_scales=scales)
+    assert torch.equal(scaled.dequantize(), bare.dequantize() * scales[..., None])
+    assert torch.equal(scaled.to_ggml(), blocks)
+    assert torch.equal(scaled.row_scales, scales.expand(2, 5))
+    assert tq.QuantTensor.from_ggml(blocks, "q4_0").row_scales is None
+    with pytest.raises(ValueError, match=r"must broadcast to \(2, 5\), got shape \(2,\)"):
+        tq.QuantTensor.from_ggml(blocks, "nvfp4", row_scales=scales[:, 0])
+    with pytest.raises(ValueError, match="q4_0 keeps all its scales in its blocks"):
+        tq.QuantTensor.from_ggml(blocks, "q4_0", row_scales=scales)
 
 
 @pytest.mark.parametrize(

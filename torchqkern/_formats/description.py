@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 BACKENDS = ("cpu", "cuda", "mps")
@@ -11,13 +12,41 @@ LARGEST_FLOAT = (2 - 2**-23) * 2.0**127
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """What codes stand for: an int8 each or, in a codebook, a row of them.
+    """What codes stand for, an int8 each. Kernels know it as the array `tq::{name}`."""
 
-    Kernels know it as the array `tq::{name}`.
+    name: str
+    entries: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Codebook:
+    """The rows of `width` digits, each below `base`, that an index chooses among.
+
+    Read as numbers, with the first digit lowest, the rows ascend. So a bit for each possible number
+    says all: `members` is those bits in hexadecimal, with number 0 last.
+
+    Kernels know it as the array `tq::{name}`, with a word for each row: byte k has digit k in its
+    low nibble, and digit k + 4 in its high one.
     """
 
     name: str
-    entries: Sequence[int] | Sequence[Sequence[int]]
+    width: int
+    base: int
+    members: str
+
+    @cached_property
+    def rows(self) -> tuple[tuple[int, ...], ...]:
+        bits = int("".join(self.members.split()), 16)
+        numbers = (n for n in range(bits.bit_length()) if bits >> n & 1)
+        return tuple(
+            tuple(n // self.base**k % self.base for k in range(self.width)) for n in numbers
+        )
+
+
+def signed_levels(name: str, magnitudes: Sequence[int]) -> Table:
+    """For codes that are a codebook's digit, with a sign in bit 3."""
+    padded = [*magnitudes, *[0] * (8 - len(magnitudes))]
+    return Table(name, (*padded, *(-level for level in padded)))
 
 
 class Exponent(NamedTuple):
@@ -66,6 +95,11 @@ class Description:
     number: int | None = None  # in GGML's `enum ggml_type`
     exponents: tuple[Exponent, ...] = ()  # of all its floating-point scales
     tables: tuple[Table, ...] = ()
+    codebook: Codebook | None = None
+    has_row_scales: bool = False  # an FP32 for each row, kept beside the blocks
+    # Where several bytes mean the same: for each place in a block, the one that GGML writes for
+    # each of the 256. CUDA keeps the meaning alone, and gives that one back.
+    usual_bytes: tuple[tuple[int, ...], ...] = ()
     fallback: str | None = None  # what takes its place when a row is no multiple of `block`
     encoder: Encoder | None = None
     backends: tuple[str, ...] = BACKENDS  # each has the file csrc/{backend}/formats/{name}.h

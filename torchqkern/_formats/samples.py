@@ -6,6 +6,14 @@ from torch import Tensor
 from .table import lookup
 
 
+def with_usual_bytes(data: Tensor, format: str) -> Tensor:
+    """The same weights, as GGML would write them."""
+    if not (usual := lookup(format).usual_bytes):
+        return data
+    places = torch.arange(data.shape[-1]) % len(usual)
+    return torch.tensor(usual, dtype=torch.uint8)[places, data.long()]
+
+
 def random_canonical(
     format: str, *shape: int, generator: torch.Generator | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -27,4 +35,7 @@ def random_canonical(
         for index, bit in enumerate(exponent.bits):
             byte = blocks[..., bit // 8]
             byte ^= ((byte >> bit % 8 ^ biased >> index) & 1) << bit % 8
+    data = with_usual_bytes(data, format)
+    if spec.has_row_scales:
+        return data, (torch.rand(rows, generator=generator, dtype=torch.float32) + 0.5) / 4096
     return data, torch.empty(*rows[:-1], 0, dtype=torch.float32)

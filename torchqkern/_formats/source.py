@@ -1,11 +1,12 @@
 """Writes the descriptions as source text, which the build includes and Metal compiles.
 
-Each GGML format becomes a struct `tq::Described<FormatId::name>`, and each table an array.
+Each GGML format becomes a struct `tq::Described<FormatId::name>`, and each table or codebook an
+array.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from .description import Encoder, Sweep, Table
+from .description import Codebook, Encoder, Sweep, Table
 from .table import ENCODED, FORMATS, FPX, GGML, KV_BLOCK, KV_BLOCKS, MAX_HEAD_DIM, Format
 
 _PREAMBLE = ["// Written by torchqkern/_formats/source.py.", "#pragma once"]
@@ -20,6 +21,10 @@ def _array(rows: Sequence[int] | Sequence[Sequence[int]]) -> str:
     """What follows an array's name."""
     width = "" if isinstance(rows[0], int) else f"[{len(rows[0])}]"
     return f"[{len(rows)}]{width} = {_braces(rows)}"
+
+
+def _words(codebook: Codebook) -> list[int]:
+    return [sum(d << k % 4 * 8 + k // 4 * 4 for k, d in enumerate(row)) for row in codebook.rows]
 
 
 def _float(value: float) -> str:
@@ -46,7 +51,9 @@ def _search(encoder: Encoder, member: str) -> Iterator[str]:
 def _members(format: Format, member: str) -> Iterator[str]:
     yield f"{member} FormatId kId = FormatId::{format.name};"
     yield f"{member} int kBlock = {format.block}, kBytes = {format.row_bytes(format.block)};"
-    yield f"{member} int kExponentBits{_array([e.bits for e in format.exponents])};"
+    if format.exponents:
+        yield f"{member} int kExponentBits{_array([e.bits for e in format.exponents])};"
+    yield f"{member} bool kHasRowScales = {str(format.has_row_scales).lower()};"
     yield f"{member} int kCudaTilePadding = {format.cuda_tile_padding};"
     max_weight = format.encoder.max_weight if format.encoder else 0
     yield f"{member} float kMaxWeight = {_float(max_weight)};"
@@ -65,6 +72,8 @@ def _described(names: Sequence[str], variable: str, member: str) -> Iterator[str
     yield f"enum class FormatId {_braces(FORMATS)};"
     for table in dict.fromkeys(table for format in formats for table in format.tables):
         yield f"alignas(16) {variable} signed char {table.name}{_array(table.entries)};"
+    for book in dict.fromkeys(format.codebook for format in formats if format.codebook):
+        yield f"alignas(64) {variable} unsigned {book.name}{_array(_words(book))};"
     yield "template <FormatId Id> struct Described;"
     for format in formats:
         yield f"template <> struct Described<FormatId::{format.name}> {{"
@@ -89,6 +98,7 @@ def _table_header() -> Iterator[str]:
     )
     for backend in ("cpu", "cuda"):
         yield _each(backend.upper(), ggml_on(backend))
+    yield _each("CPU_READ_ONLY", (name for name in ggml_on("cpu") if name not in ENCODED))
 
 
 def ggml_on(backend: str) -> list[str]:

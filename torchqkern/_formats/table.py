@@ -40,8 +40,7 @@ class Format(Description):
         return (in_features // self.block * self.block_bits + 7) // 8
 
     def scale_count(self, out_features: int) -> int:
-        """GGML formats keep their scales inside the blocks."""
-        return out_features if self.is_fpx else 0
+        return out_features if self.has_row_scales else 0
 
     def check_fits(self, in_features: int) -> None:
         if not self.fits(in_features):
@@ -83,6 +82,7 @@ _FPX = [
         name=f"fp{bits}_e{e}m{bits - 1 - e}",
         block=1,
         block_bits=bits,
+        has_row_scales=True,
         exponent_bits=e,
         mantissa_bits=bits - 1 - e,
         encoder=Encoder(LARGEST_FLOAT),

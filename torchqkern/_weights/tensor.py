@@ -57,6 +57,23 @@ def check_plain(value: object, name: str) -> None:
         raise TypeError(f"{name} must be a dense tensor, got {value.layout}")
 
 
+def _scales_of_rows(given: Tensor | None, format: Format, blocks: Tensor) -> Tensor:
+    shape = (*blocks.shape[:-2], format.scale_count(blocks.shape[-2]))
+    if given is None:
+        return blocks.new_ones(shape, dtype=torch.float32)
+    if not format.has_row_scales:
+        raise ValueError(
+            f"{format.name} keeps all its scales in its blocks, so takes no row_scales"
+        )
+    check_plain(given, "row_scales")
+    try:
+        return given.detach().float().broadcast_to(shape)
+    except RuntimeError:
+        raise ValueError(
+            f"row_scales must broadcast to {shape}, got shape {tuple(given.shape)}"
+        ) from None
+
+
 class QuantTensor(Tensor):
     """A frozen, quantized weight of shape (..., out_features, in_features).
 
@@ -86,9 +103,16 @@ class QuantTensor(Tensor):
 
     @classmethod
     def from_ggml(
-        cls, blocks: Tensor, format: str, dtype: torch.dtype = torch.float32
+        cls,
+        blocks: Tensor,
+        format: str,
+        dtype: torch.dtype = torch.float32,
+        row_scales: Tensor | None = None,
     ) -> QuantTensor:
-        """From uint8 `blocks` of shape (..., out_features, bytes a row), as in a GGUF file."""
+        """From uint8 `blocks` of shape (..., out_features, bytes a row), as in a GGUF file.
+
+        nvfp4's rows are multiplied by `row_scales`, which broadcasts to (..., out_features).
+        """
         spec = lookup(format)
         if spec.is_fpx:
             raise ValueError(f"format must be one of GGML's, {', '.join(GGML)}; got {format!r}")
@@ -101,7 +125,7 @@ class QuantTensor(Tensor):
                 f"blocks must have shape (..., out_features, a multiple of {block_bytes} bytes) "
                 f"for {spec.name}, got {tuple(blocks.shape)}"
             )
-        scales = blocks.new_empty((*blocks.shape[:-2], 0), dtype=torch.float32)
+        scales = _scales_of_rows(row_scales, spec, blocks)
         in_features = blocks.shape[-1] // block_bytes * spec.block
         return from_canonical(blocks, scales, spec, in_features, dtype, blocks.device)
 
@@ -110,6 +134,11 @@ class QuantTensor(Tensor):
         if lookup(self.format).is_fpx:
             raise ValueError(f"to_ggml needs a GGML format, and this tensor is {self.format}")
         return self._canonical()
+
+    @property
+    def row_scales(self) -> Tensor | None:
+        """A copy of the FP32 factor of each row, for a format that has one beside its blocks."""
+        return self._scales.clone() if lookup(self.format).has_row_scales else None
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values as a plain tensor, in `dtype` or else in this tensor's own."""

@@ -74,7 +74,7 @@ def narrow(weight: QuantTensor, dim: int, start: int, length: int) -> QuantTenso
         data, in_features = _columns(data, format, start, length), length
     else:
         data = data.narrow(dim, start, length)
-        if dim < -2 or format.is_fpx:
+        if dim < -2 or format.has_row_scales:
             scales = scales.narrow(dim + 1, start, length)
     data = data.contiguous()
     return from_canonical(data, scales, format, in_features, weight.dtype, weight.device)

@@ -34,8 +34,9 @@ def dequantize(
             f"data must have {spec.row_bytes(in_features)} bytes a row for {in_features} weights "
             f"in {spec.name}, got {data.shape[-1]}"
         )
-    values = fpx.decode(data, scales, spec, in_features) if spec.is_fpx else ggml.decode(data, spec)
-    return values.to(dtype)
+    if spec.is_fpx:
+        return fpx.decode(data, scales, spec, in_features).to(dtype)
+    return ggml.decode(data, scales, spec).to(dtype)
 
 
 def linear(x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None, format: str) -> Tensor:

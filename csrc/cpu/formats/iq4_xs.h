@@ -11,17 +11,10 @@ struct iq4_xs : Described<FormatId::iq4_xs> {
   static constexpr Scheme kScheme{.block = kBlock, .magnitude = 128, .is_signed = true};
   static constexpr Fields kFields[] = {{2, 2}, {4, 33}};
 
-  // The lowest four fields of kWidth bits, moved to a byte each.
-  template <int kWidth>
-  static TQ_INLINE U32 spread(U32 v) {
-    constexpr uint32_t kTwo = (1u << 2 * kWidth) - 1;
-    const U32 pairs = (v & kTwo) | (v << (16 - 2 * kWidth) & kTwo << 16);
-    return (pairs | pairs << (8 - kWidth)) & in_each_byte((1u << kWidth) - 1);
-  }
-
   static TQ_INLINE F32 scale(Block b) { return b.half(0); }
   static TQ_INLINE U32 group_scales(Block b, int quad) {
-    const U32 low = spread<4>(b.word(4) >> 16 * quad), high = spread<2>(b.u16(2) >> 8 * quad);
+    const U32 low = spread_to_bytes<4>(b.word(4) >> 16 * quad),
+              high = spread_to_bytes<2>(b.u16(2) >> 8 * quad);
     return subtract_bytes(low | high << 4, 32);
   }
   static TQ_INLINE U32 codes(Block b, unsigned step) {

@@ -54,7 +54,7 @@ constexpr int64_t panel_bytes(const Format& format, int64_t in_features) {
 struct Weight {
   const Format* format;
   const uint8_t* packed;  // (panel_count(rows), panel_bytes(*format, columns))
-  const float* scales;    // (rows,) for FPx, else null
+  const float* scales;    // (rows,), or null for a format with none
   int64_t rows;
   int64_t columns;
 

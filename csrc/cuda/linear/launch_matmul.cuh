@@ -9,7 +9,7 @@ namespace tq::cuda {
 template <class Codec, DType T, int Index>
 void launch_tiling(const Queue& queue, const Matmul& m) {
   constexpr Tiling shape = kTilings[Index];
-  if constexpr (shape.serves(Codec::kIsFpx) && (shape.use != Use::exact || T == DType::f16)) {
+  if constexpr (shape.serves(Codec::kRange) && (shape.use != Use::exact || T == DType::f16)) {
     const Grid grid = m.grid(shape, queue.device.level);
     if constexpr (shape.engine == Engine::mma) {
       launch<mma_kernel<Codec, T, Index>>(queue, grid, m);

@@ -26,7 +26,7 @@ double estimate_cycles(const MatmulPlan& plan, const Device& device, const Job& 
                           (t.engine == Engine::wgmma ? c.wgmma_rate : c.mma_rate);
   const double load =
       (t.weight_stage_bytes(job.bytes) + t.x_stage_bytes() * live_tokens / t.tokens) / c.l2_rate;
-  const double decode = step_tiles * (job.is_fpx ? c.fpx_cycles : c.ggml_cycles);
+  const double decode = step_tiles * (job.range == Range::all ? c.fpx_cycles : c.ggml_cycles);
 
   const double computing = turns * steps * std::hypot(multiply, decode, load);
   const double waiting = waves * steps * c.latency / (t.stages_at(device.level) - 1);
@@ -48,7 +48,7 @@ bool is_possible(const MatmulPlan& plan, const Device& device, const Job& job) {
   if (plan.splits > 1 && device.level >= Level::sm90 && device.clusters[plan.splits] == 0)
     return false;
   const Tiling& tiling = kTilings[plan.tiling];
-  if (tiling.use != job.use || !tiling.serves(job.is_fpx)) return false;
+  if (tiling.use != job.use || !tiling.serves(job.range)) return false;
   // The copy engine takes no empty matrix, and its coordinates have 32 bits.
   constexpr int kMostColumns = 1 << 29;
   const bool hopper = device.level == Level::sm90a && job.depth > 0 &&
@@ -80,8 +80,8 @@ MatmulPlan remembered_plan(const Device& device, const Job& job) {
   constexpr size_t kMostPlans = 1024;
   using Key = std::array<int64_t, 9>;
   thread_local std::map<Key, MatmulPlan> plans;
-  const Key key{device.index, int(job.use), job.is_fpx, job.bytes.body, job.bytes.header,
-                job.sums,     job.depth,    job.tokens, job.groups};
+  const Key key{device.index, int(job.use), int(job.range), job.bytes.body, job.bytes.header,
+                job.sums,     job.depth,    job.tokens,     job.groups};
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   if (plans.size() == kMostPlans) plans.clear();
   return plans[key] = choose_plan(device, job);

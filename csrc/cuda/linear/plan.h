@@ -14,7 +14,7 @@ static_assert(kMaxSplits <= kMaxClusterSize);
 // `depth` values.
 struct Job {
   Use use;
-  bool is_fpx;  // all of its weights
+  Range range;  // the least of its weights'
   TileBytes bytes;
   int64_t sums;
   int depth;

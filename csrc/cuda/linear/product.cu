@@ -123,16 +123,17 @@ Part Part::of(const Weight& weight, const void* bias, int bias_stride, DType dty
 MatmulPlan TiledProduct::plan(const Device& device, const OperandKind& kind, int positions,
                               int groups) const {
   const Part& other = second.value_or(first);
-  const Job job{.use = is_backward       ? Use::backward
-                       : kind.terms == 2 ? Use::exact
-                                         : Use::forward,
-                .is_fpx = format_of(first.format).is_fpx() && format_of(other.format).is_fpx(),
-                .bytes = {std::max(first.bytes.body, other.bytes.body),
-                          std::max(first.bytes.header, other.bytes.header)},
-                .sums = is_backward ? columns : int64_t{first.rows} << bool(second),
-                .depth = is_backward ? first.rows : columns,
-                .tokens = positions * kind.terms,
-                .groups = groups};
+  const Job job{
+      .use = is_backward       ? Use::backward
+             : kind.terms == 2 ? Use::exact
+                               : Use::forward,
+      .range = std::min(range_of(format_of(first.format)), range_of(format_of(other.format))),
+      .bytes = {std::max(first.bytes.body, other.bytes.body),
+                std::max(first.bytes.header, other.bytes.header)},
+      .sums = is_backward ? columns : int64_t{first.rows} << bool(second),
+      .depth = is_backward ? first.rows : columns,
+      .tokens = positions * kind.terms,
+      .groups = groups};
   const std::optional<MatmulPlan>& forced = forced_plan();
   if (!forced) return remembered_plan(device, job);
   if (!is_possible(*forced, device, job)) {

@@ -25,8 +25,9 @@ __global__ void rows_kernel(const __grid_constant__ RowDecoding r) {
   const WeightShape& shape = r.weight.shape;
   const int tiles = shape.column_tiles(), quarter = thread_item() % 4;
   const int64_t part = thread_item() / (4 * kTileRows);
-  const int64_t index = part / tiles * kTileRows + thread_item() / 4 % kTileRows;
-  if (index >= r.count) return;
+  const int64_t first = part / tiles * kTileRows, wanted = first + thread_item() / 4 % kTileRows;
+  if (first >= r.count) return;
+  const int64_t index = min(wanted, r.count - 1);  // a codec needs its whole warp
   const int64_t id = r.ids ? r.ids(index) : index;
   TQ_DEVICE_ASSERT(id >= 0 && id < shape.matrices * shape.rows, "ids must name rows of the weight");
 
@@ -37,9 +38,10 @@ __global__ void rows_kernel(const __grid_constant__ RowDecoding r) {
   float2 values[8];
   Codec codec;
   codec.load(body, header, lane);
+  if (wanted >= r.count) return;
   if (row % 2 == 0) codec.template decode_row<0>(values, r.decoder);
   if (row % 2 == 1) codec.template decode_row<1>(values, r.decoder);
-  const float scale = Codec::kIsFpx ? r.weight.scales[id] : 1;
+  const float scale = r.weight.scales ? r.weight.scales[id] : 1;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const int column = tile * kTileColumns + 8 * i + 2 * quarter;

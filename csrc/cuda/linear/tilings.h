@@ -17,6 +17,14 @@ enum class Use {
   backward,  // the weight itself, in 16 bits
 };
 
+// How many of the tilings a format is compiled in. GGML's scales take registers, and its many
+// formats make each tiling dear to compile; those with no encoder, which are rarer, get the fewest.
+enum class Range { few, most, all };
+
+constexpr Range range_of(const Format& format) {
+  return format.is_fpx() ? Range::all : format.has_encoder() ? Range::most : Range::few;
+}
+
 inline constexpr int kTileTokens = 8;                         // columns of one MMA
 inline constexpr int kStepStrips = kTileColumns / kTileRows;  // that the backward product adds up
 
@@ -31,10 +39,9 @@ struct Tiling {
   int column_warps;
   int stages;
   int resident;  // registers are capped so that this many blocks fit a multiprocessor
-  // GGML's scales take registers, and its many formats make each tiling dear to compile.
-  bool is_for_fpx_alone = false;
+  Range least = Range::few;
 
-  constexpr bool serves(bool is_fpx) const { return is_fpx || !is_for_fpx_alone; }
+  constexpr bool serves(Range range) const { return range >= least; }
   constexpr int terms() const { return use == Use::exact ? 2 : 1; }  // tokens of one row of x
   constexpr int threads() const { return row_warps * column_warps * kWarpSize; }
   constexpr int row_tiles() const { return row_warps * warp_tiles; }
@@ -75,21 +82,21 @@ struct Tiling {
 };
 
 inline constexpr Tiling kTilings[] = {
-    {Use::forward, Engine::mma, 16, 2, 2, 4, 3, 2},          //  64 rows
-    {Use::forward, Engine::mma, 16, 2, 4, 2, 4, 3, true},    // 128
-    {Use::forward, Engine::mma, 32, 2, 4, 2, 3, 2},          // 128
-    {Use::forward, Engine::mma, 64, 2, 4, 1, 3, 2},          // 128
-    {Use::forward, Engine::mma, 64, 2, 8, 1, 4, 1, true},    // 256
-    {Use::forward, Engine::wgmma, 32, 1, 8, 1, 8, 2},        // 128
-    {Use::forward, Engine::wgmma, 64, 1, 8, 1, 6, 2},        // 128
-    {Use::forward, Engine::wgmma, 64, 2, 8, 1, 8, 1, true},  // 256
-    {Use::forward, Engine::wgmma, 96, 2, 8, 1, 7, 1, true},  // 256
-    {Use::forward, Engine::wgmma, 128, 2, 8, 1, 6, 1},       // 256
-    {Use::forward, Engine::wgmma, 160, 2, 8, 1, 5, 1},       // 256
-    {Use::exact, Engine::mma, 8, 2, 1, 8, 3, 2},             //  32
-    {Use::exact, Engine::mma, 48, 2, 4, 1, 3, 2},            // 128
-    {Use::backward, Engine::mma, 64, 2, 4, 1, 3, 2},         // 128
-    {Use::backward, Engine::wgmma, 128, 2, 8, 1, 6, 1},      // 256
+    {Use::forward, Engine::mma, 16, 2, 2, 4, 3, 2},                   //  64 rows
+    {Use::forward, Engine::mma, 16, 2, 4, 2, 4, 3, Range::all},       // 128
+    {Use::forward, Engine::mma, 32, 2, 4, 2, 3, 2, Range::most},      // 128
+    {Use::forward, Engine::mma, 64, 2, 4, 1, 3, 2},                   // 128
+    {Use::forward, Engine::mma, 64, 2, 8, 1, 4, 1, Range::all},       // 256
+    {Use::forward, Engine::wgmma, 32, 1, 8, 1, 8, 2, Range::most},    // 128
+    {Use::forward, Engine::wgmma, 64, 1, 8, 1, 6, 2},                 // 128
+    {Use::forward, Engine::wgmma, 64, 2, 8, 1, 8, 1, Range::all},     // 256
+    {Use::forward, Engine::wgmma, 96, 2, 8, 1, 7, 1, Range::all},     // 256
+    {Use::forward, Engine::wgmma, 128, 2, 8, 1, 6, 1},                // 256
+    {Use::forward, Engine::wgmma, 160, 2, 8, 1, 5, 1, Range::most},   // 256
+    {Use::exact, Engine::mma, 8, 2, 1, 8, 3, 2},                      //  32
+    {Use::exact, Engine::mma, 48, 2, 4, 1, 3, 2},                     // 128
+    {Use::backward, Engine::mma, 64, 2, 4, 1, 3, 2},                  // 128
+    {Use::backward, Engine::wgmma, 128, 2, 8, 1, 6, 1, Range::most},  // 256
 };
 inline constexpr int kTilingCount = std::size(kTilings);
 

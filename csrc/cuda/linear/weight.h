@@ -57,7 +57,7 @@ struct WeightShape {
 struct Weight {
   WeightShape shape;
   const uint8_t* packed;  // aligned to 16 bytes
-  const float* scales;    // (matrices, rows) for FPx; null for GGML
+  const float* scales;    // (matrices, rows), or null for a format with none
 };
 
 }  // namespace tq::cuda

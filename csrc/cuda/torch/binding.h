@@ -51,7 +51,7 @@ class Workspace : public Scratch {
 
   Weight weight(const PackedWeight& w) {
     return {shape_of(w), tiles_of(w),
-            w.format.is_fpx() ? static_cast<const float*>(dense(*w.scales)) : nullptr};
+            w.format.has_row_scales ? static_cast<const float*>(dense(*w.scales)) : nullptr};
   }
 
   void release() override { scratch_.clear(); }

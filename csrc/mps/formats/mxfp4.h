@@ -3,6 +3,7 @@
 #pragma once
 
 #include "formats/common/blocks32.h"
+#include "formats/common/e2m1.h"
 
 struct MXFP4 {
   TQ_GGML_LAYOUT(mxfp4, 16, false);
@@ -11,12 +12,7 @@ struct MXFP4 {
     return float2(as_type<float>(exponent < 2 ? 0x200000u << exponent : (exponent - 1u) << 23),
                   0.0f);
   }
-  static TQ_INLINE float4 doubled(uint nibbles) {
-    return 32768.0f * interleaved_halves(minifloat_pair<2>(nibbles << 9 & 0x1e001e00u),
-                                         minifloat_pair<2>(nibbles << 1 & 0x1e001e00u));
-  }
   static TQ_INLINE Piece codes(const device uchar* block, uint, uint run, uint part) {
-    const uint2 nibbles = nibbles_at<1>(block + 1, run, part);
-    return {doubled(nibbles.x), doubled(nibbles.y)};
+    return doubled_e2m1(nibbles_at<1>(block + 1, run, part));
   }
 };

@@ -18,6 +18,8 @@
 #define _mm512_maskz_cvtepi8_epi32 emulated::cvtepi8_epi32
 #define _mm512_maskz_cvtepu8_epi32 emulated::cvtepu8_epi32
 #define _mm512_maskz_cvtepu16_epi32 emulated::cvtepu16_epi32
+#define _mm512_mask_i32gather_epi32(_, mask, at, table, scale) \
+  emulated::gather<scale>(mask, at, table)
 #define _mm512_maskz_cvtph_ps emulated::cvtph_ps
 #define _mm512_maskz_cvtps_epi32 emulated::cvtps_epi32
 #define _mm512_maskz_cvtps_ph(mask, v, rounding) emulated::cvtps_ph<rounding>(mask, v)
@@ -43,6 +45,13 @@ inline __m256 half(__m512 v, int index) { return Halves{.floats = v}.real[index]
 inline __m128i lower(__m256i v) { return _mm256_castsi256_si128(v); }
 inline __m128i upper(__m256i v) { return _mm256_extracti128_si256(v, 1); }
 
+template <int kScale>
+inline __m512i gather(__mmask16 mask, __m512i at, const void* table) {
+  const auto part = [&](int i) {
+    return _mm256_i32gather_epi32((const int*)table, Halves{at}.integer[i], kScale);
+  };
+  return join(mask, part(0), part(1));
+}
 inline __m512i cvtepi8_epi32(__mmask16 mask, __m128i v) {
   return join(mask, _mm256_cvtepi8_epi32(v), _mm256_cvtepi8_epi32(_mm_unpackhi_epi64(v, v)));
 }

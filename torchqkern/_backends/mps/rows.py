@@ -38,13 +38,13 @@ def _layout(rows: Tensor) -> list[int]:
 class Decode(Kernel):
     """The rows of `data` that `ids` name, or else all, into a contiguous out: (..., K).
 
-    `scales` has one for each row of FPx. A row of `data` is padded to 32 weights.
+    `scales` has one for each row, or none. A row of `data` is padded to 32 weights.
     """
 
     format: str
 
     def launch(self, data: Tensor, scales: Tensor | None, ids: Tensor | None, out: Tensor) -> None:
-        rows, has_scales = out.shape[:-1].numel(), lookup(self.format).is_fpx
+        rows, has_scales = out.shape[:-1].numel(), lookup(self.format).has_row_scales
         job = [*_layout(data), data.shape[:-1].numel(), rows, out.shape[-1]]
         job += [int(has_scales), type_code(ids), type_code(out)]
         decode = shader("linear/dequantize.metal", _SIMDGROUPS, format=format_type(self.format))
@@ -60,7 +60,7 @@ class Decode(Kernel):
         step = max(1, TILE_WEIGHTS // columns)
         for some, rows in zip(ids.split(step), out.view(-1, columns).split(step), strict=True):
             held = some.clamp(0, count - 1)
-            own = scales.view(-1)[held] if scales is not None and spec.is_fpx else out.new_empty(0)
+            own = scales.view(-1)[held] if scales is not None and scales.numel() else rows[:0, 0]
             values = reference.dequantize(data[held], own, self.format, columns)
             rows.copy_(values.masked_fill((held != some)[:, None], torch.nan))
 

@@ -135,7 +135,7 @@ def _moe_matmul(format: str, device: torch.device) -> Cases:
 
 
 def _moe_ffn(format: str, device: torch.device) -> Cases:
-    hidden, inner = (256, 256) if lookup(format).block == 256 else (160, 96)
+    hidden, inner = (size + -size % lookup(format).block for size in (160, 96))
     gate_up = _Sample(format, device, (_EXPERTS, 2 * inner, hidden))
     down = _Sample(format, device, (_EXPERTS, hidden, inner))
     weights = gate_up.packed(), down.packed()

@@ -70,13 +70,29 @@ class _Loader:
         parts = [source.arranged(self.file.read(source.name).rows) for source in sources]
         rows = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)
         rows = torch.atleast_2d(rows).to(device)
-        return QuantTensor.from_ggml(rows, sources[0].type.name, self.dtype)
+        scales = None
+        if any(source.scale for source in sources):
+            pairs = zip(sources, parts, strict=True)
+            scales = torch.cat([self.scale(s).expand(*p.shape[:-1], 1) for s, p in pairs], -2)[
+                ..., 0
+            ]
+        return QuantTensor.from_ggml(rows, sources[0].type.name, self.dtype, scales)
+
+    def scale(self, source: Source) -> Tensor:
+        """What its stored values are multiplied by, with an axis for their rows and columns."""
+        if source.scale is None:
+            return torch.ones(1, 1)
+        matrices = self.file.tensors[source.name].shape[:-2]
+        return self.file.read(source.scale).floats(torch.float32).view(*matrices, 1, 1)
 
     def floats(self, source: Source, dtype: torch.dtype) -> Tensor:
         if not (is_float(source.type) or isinstance(source.transform, InFloats)):
             self.expanded[source.name] = self.file.tensors[source.name]
-        wide = dtype if source.transform.moves_rows else torch.float32
-        return source.arranged(self.file.read(source.name).floats(wide)).to(dtype)
+        wide = dtype if source.transform.moves_rows and not source.scale else torch.float32
+        values = self.file.read(source.name).floats(wide)
+        return source.arranged(values.mul_(self.scale(source)) if source.scale else values).to(
+            dtype
+        )
 
     def plain(self, name: str, shape: torch.Size) -> Tensor:
         dtype = torch.float32 if name.endswith(self.kept_in_fp32) else self.dtype

@@ -1,7 +1,7 @@
 """Finds where each parameter of a transformers model lies in a GGUF file, reading no weights."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gguf
 from gguf import GGMLQuantizationType
@@ -10,7 +10,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from torchqkern._architectures import ARCHITECTURES, READERS
 from torchqkern._architectures.transforms import Transform
-from torchqkern._gguf.file import can_decode
+from torchqkern._formats import lookup
+from torchqkern._gguf.file import can_decode, has_kernel
 from torchqkern._gguf.settings import Settings
 from torchqkern.nn import _hf_experts
 
@@ -71,6 +72,7 @@ class Source:
     type: GGMLQuantizationType
     rows: slice | list[int]
     transform: Transform
+    scale: str | None = None  # the tensor with a factor for each of its matrices
 
     def arranged(self, stored: Tensor) -> Tensor:
         """As the model has it, given the whole tensor's values or its quantized rows."""
@@ -107,7 +109,24 @@ class _Finder:
                 f"{name} has shape {stored}, and its metadata calls for {shape}"
             )
         transform = self.architecture.transform(part or name.tensor, self.config)
-        return Source(str(name), self.file.tensors[str(name)].type, rows, transform)
+        kind = self.file.tensors[str(name)].type
+        return Source(str(name), kind, rows, transform, self.scale_of(name, kind, stored))
+
+    def scale_of(
+        self, name: Name, kind: GGMLQuantizationType, shape: tuple[int, ...]
+    ) -> str | None:
+        if not (has_kernel(kind) and lookup(kind.name).has_row_scales):
+            return None
+        # How finely to round activations to 4 bits, which neither llama.cpp nor these kernels do.
+        self.settings.used_tensors.add(str(replace(name, suffix="input_scale")))
+        if not self.has(scale := replace(name, suffix="scale")):
+            return None
+        if (found := self.settings.shape(str(scale))) != (wanted := shape[:-2] or (1,)):
+            raise self.file.inconsistent(
+                f"{scale} has shape {found}, and {name} calls for {wanted}"
+            )
+        self.settings.used_tensors.add(str(scale))
+        return str(scale)
 
     def find(self, parameter: str, shape: tuple[int, ...]) -> list[Source]:
         """The parts that make the parameter, joined along its rows; none for an absent bias.

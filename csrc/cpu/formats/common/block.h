@@ -8,6 +8,9 @@
 //   scale(b), minimum(b)    the floats of scheme.h
 //   group_scales(b, quad)   signed bytes for groups 4 * quad to 4 * quad + 3
 //   group_minimums(b, quad) the same for minimums, which are not negative
+//   group_scale(four, i)    with float groups, the value of byte i of those
+//
+// A codebook's format has kLevels and octet(b, i) in place of `codes`; see codebook.h.
 //
 // It needs only those that its scheme uses. Optional `to_packed` and `to_canonical` move bits
 // within a Block, where the canonical order would be slow to unpack. If its description has an
@@ -30,6 +33,14 @@ TQ_INLINE U32 byte_field(U32 v, int from, int width, int to = 0) {
   if (!__builtin_constant_p(from)) return (v >> from & mask) << to;
   if (kShiftsBytes && from + width == 8 && to == 0) return U32(U8(v) >> from);
   return (from >= to ? v >> (from - to) : v << (to - from)) & (mask << to);
+}
+
+// The lowest four fields of kWidth bits, moved to a byte each.
+template <int kWidth>
+TQ_INLINE U32 spread_to_bytes(U32 v) {
+  constexpr uint32_t kTwo = (1u << 2 * kWidth) - 1;
+  const U32 pairs = (v & kTwo) | (v << (16 - 2 * kWidth) & kTwo << 16);
+  return (pairs | pairs << (8 - kWidth)) & in_each_byte((1u << kWidth) - 1);
 }
 
 // Some bits of each byte of the word at `offset`.
@@ -70,5 +81,32 @@ struct Block {
     return bits(nibble_piece(offset, step));
   }
 };
+
+// Gives a format's codes, to a kernel that takes each even step before the odd one that follows.
+template <class F>
+struct Steps {
+  U32 octet;
+
+  TQ_INLINE U32 codes(Block b, unsigned step) {
+    if constexpr (requires { F::octet; }) {
+      if (step % 2 == 0) octet = F::octet(b, step / 2);
+      return look_up(F::kLevels.bytes, byte_field(octet, step % 2 * 4, 4));
+    } else {
+      return F::codes(b, step);
+    }
+  }
+};
+
+// For a format that takes longer to unpack than its codes take to store and load again. It has
+// decode kernels for one token alone.
+struct SlowToUnpack {
+  static constexpr int kMostDecodeTokens = 1;
+};
+
+template <class F>
+inline constexpr int kDecodeTokensOf = kDecodeTokens;
+template <class F>
+  requires(F::kMostDecodeTokens < kDecodeTokens)
+inline constexpr int kDecodeTokensOf<F> = F::kMostDecodeTokens;
 
 }  // namespace tq::TQ_ISA

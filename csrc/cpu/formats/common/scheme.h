@@ -4,7 +4,7 @@
 //   several:            weight = scale * group_scale * (code - offset) - minimum * group_minimum
 //
 // `scale` and `minimum` are floats of the block; group scales and minimums are small integers, and
-// not negative where there are minimums.
+// not negative where there are minimums. With `has_float_groups`, group scales are floats instead.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +21,7 @@ struct Scheme {
   int offset = 0;  // codes are unsigned and below 128, unless `is_signed`
   bool is_signed = false;
   bool has_minimum = false;
+  bool has_float_groups = false;
 
   // These follow from the above. A step is the four consecutive weights that share a 32-bit lane.
   int groups = block / group;

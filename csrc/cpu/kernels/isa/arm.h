@@ -36,6 +36,11 @@ TQ_INLINE U32 look_up(const int8_t (&table)[16], U32 indices) {
   return U32(vqtbl1q_s8(vld1q_s8(table), U8(indices)));
 }
 
+TQ_INLINE U32 gather(const uint32_t* table, U32 indices) {
+  const uint64_t low = uint64x2_t(indices)[0], high = uint64x2_t(indices)[1];
+  return U32{table[uint32_t(low)], table[low >> 32], table[uint32_t(high)], table[high >> 32]};
+}
+
 // The first of each pair goes to the low half of the vector, and the second to the high half.
 TQ_INLINE U32 as_pairs(U32 v) {
   return U32(vqtbl1q_u8(U8(v), U8{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15}));

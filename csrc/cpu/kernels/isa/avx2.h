@@ -44,6 +44,22 @@ TQ_INLINE U32 look_up(const int8_t (&table)[16], U32 indices) {
   return U32(_mm256_shuffle_epi8(entries, __m256i(indices)));
 }
 
+// Loads and blends: vpgatherdd is microcoded on AMD cores.
+TQ_INLINE U32 gather(const uint32_t* table, U32 indices) {
+  uint32_t at[kLanes];
+  store(at, indices);
+  asm("" : "+m"(at));  // or each would be extracted from the register
+  const auto entry = [&](int lane)
+                         TQ_INLINE_LAMBDA { return __m256i(splat_word(table + at[lane])); };
+  const auto two = [&](int lane) TQ_INLINE_LAMBDA {
+    return _mm256_blend_epi32(entry(lane), entry(lane + 1), 0xaa);
+  };
+  const auto four = [&](int lane) TQ_INLINE_LAMBDA {
+    return _mm256_blend_epi32(two(lane), two(lane + 2), 0xcc);
+  };
+  return U32(_mm256_blend_epi32(four(0), four(4), 0xf0));
+}
+
 // Stops the compiler from regrouping a chain of additions into a tree, which would spill.
 TQ_INLINE I32 pinned(I32 v) {
   asm("" : "+x"(v));

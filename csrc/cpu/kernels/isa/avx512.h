@@ -36,6 +36,12 @@ TQ_INLINE U32 look_up(const int8_t (&table)[16], U32 indices) {
   return U32(_mm512_shuffle_epi8(entries, __m512i(indices)));
 }
 
+TQ_INLINE U32 gather(const uint32_t* table, U32 indices) {
+  return U32(_mm512_mask_i32gather_epi32(__m512i{}, kAll, __m512i(indices), table, 4));
+}
+
+TQ_INLINE I32 pinned(I32 v) { return v; }
+
 // Dot products are assembly because GCC copies the accumulator around their intrinsics. The tests'
 // emulation of this instruction set has its own definition.
 #ifndef TQ_ACCUMULATE

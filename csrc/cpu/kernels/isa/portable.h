@@ -54,6 +54,14 @@ inline U32 look_up(const int8_t (&table)[16], U32 indices) {
   return U32(entries);
 }
 
+// table[i] for each lane i.
+inline U32 gather(const uint32_t* table, U32 indices) {
+  return U32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
+// The same value, which the compiler must finish here where that saves registers.
+TQ_INLINE I32 pinned(I32 v) { return v; }
+
 // A pair of int16 in each lane, as `a` of the next function.
 TQ_INLINE U32 as_pairs(U32 v) { return v; }
 

@@ -22,11 +22,14 @@ struct GroupValues {
   Block block;
   unsigned first_step;
   F32 scale, minimum;
+  mutable Steps<F> steps{};
 
   TQ_INLINE GroupValues(Block b, unsigned g)
       : block(b), first_step(g * S.group_steps), scale(F::scale(b)), minimum{} {
     if constexpr (S.has_minimum) minimum = F::minimum(b);
-    if constexpr (S.has_group_scales) {
+    if constexpr (S.has_float_groups) {
+      scale *= F::group_scale(F::group_scales(b, g / 4), g % 4);
+    } else if constexpr (S.has_group_scales) {
       scale *= convert<F32>(signed_byte(F::group_scales(b, g / 4), g % 4));
       if constexpr (S.has_minimum) {
         minimum *= -convert<F32>(signed_byte(F::group_minimums(b, g / 4), g % 4));
@@ -35,7 +38,7 @@ struct GroupValues {
   }
 
   TQ_INLINE void get(unsigned step, F32 (&values)[4]) const {
-    const U32 codes = subtract_bytes(F::codes(block, first_step + step), S.offset);
+    const U32 codes = subtract_bytes(steps.codes(block, first_step + step), S.offset);
     TQ_UNROLL for (int i = 0; i < 4; ++i) {
       const F32 code = convert<F32>(signed_byte(codes, i));
       values[i] = S.has_minimum ? fma(code, scale, minimum) : code * scale;
@@ -189,10 +192,11 @@ constexpr cpu::Product float_product() {
                        .token_bytes = kChunkWords * sizeof(float),
                        .tile_panels = kTilePanels,
                        .tile_tokens = kFloatTileTokens,
-                       .decode_tokens = kDecodeTokens,
+                       .decode_tokens = kDecodeTokensOf<F>,
                        .prepare = Words::template prepare<kBlock>,
                        .expand = expand_floats<Words, F>};
-  for_each_count<kDecodeTokens>([&]<int n> { product.decode[n - 1] = decode_floats<Words, F, n>; });
+  for_each_count<kDecodeTokensOf<F>>(
+      [&]<int n> { product.decode[n - 1] = decode_floats<Words, F, n>; });
   for_each_count<kFloatTileTokens>(
       [&]<int n> { product.prefill[n - 1] = prefill_floats<Words, kBlock, n>; });
   return product;

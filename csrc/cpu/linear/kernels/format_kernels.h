@@ -45,7 +45,7 @@ constexpr cpu::FormatKernels format_kernels() {
   return kernels;
 }
 
-// The rows are defined in two files, so that they compile in parallel.
+// The rows are defined in three files, so that they compile in parallel.
 #define TQ_DEFINE_KERNELS(name, ...) \
   extern constinit const cpu::FormatKernels name##_kernels = format_kernels<name>();
 

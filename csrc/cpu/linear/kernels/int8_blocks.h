@@ -16,6 +16,7 @@ struct PackedBlock {
   using D = Dot<F::kScheme>;
   Block block;
   U32* four_scales;  // room for those of the present group and its neighbours
+  mutable Steps<F> steps{};
 
   // Groups are taken in order.
   TQ_INLINE void begin_group(int g) const {
@@ -23,10 +24,13 @@ struct PackedBlock {
       if (g % 4 == 0) *four_scales = F::group_scales(block, g / 4);
     }
   }
-  TQ_INLINE U32 operand(int step) const { return D::operand(F::codes(block, step)); }
+  TQ_INLINE U32 operand(int step) const { return D::operand(steps.codes(block, step)); }
   TQ_INLINE F32 scale() const { return F::scale(block); }
   TQ_INLINE F32 minimum() const { return F::minimum(block); }
-  TQ_INLINE I32 multiplier(int g) const { return D::multiplier(*four_scales, g % 4); }
+  TQ_INLINE I32 multiplier(int g) const {
+    if constexpr (F::kScheme.has_float_groups) return I32(F::group_scale(*four_scales, g % 4));
+    return D::multiplier(*four_scales, g % 4);
+  }
   // Two group minimums as int16, in the order of paired_index.
   TQ_INLINE U32 minimum_pair(int pair) const {
     return as_pairs(F::group_minimums(block, pair / 2) >> pair % 2 * 8 & 0x00ff00ffu);

@@ -7,8 +7,11 @@
 
 namespace tq::TQ_ISA {
 
-// How far ahead each stream is prefetched. Further is slower.
-inline constexpr int kPrefetchBytes = 768;
+// How far ahead each stream is prefetched. Further is slower, but for a format that reads the end
+// of a block at its start.
+template <class F>
+inline constexpr int kPrefetchBytes =
+    requires { F::kMostDecodeTokens; } ? kPackedBytes<F> + 256 : 768;
 
 // Some vectors of one stream, and what they keep between the turns of a block.
 template <class F, int kTokens>
@@ -58,7 +61,7 @@ void decode_int8(const cpu::Streams& chunk, int blocks, const uint8_t* prepared,
     TQ_UNROLL for (int turn = 0; turn < T::kCount; ++turn) {  // which makes the shifts constant
       const uint8_t* block = streams.first + streams.position;
       uintptr_t ahead =
-          stream_address(streams, streams.position + turn * kTurnBytes + kPrefetchBytes);
+          stream_address(streams, streams.position + turn * kTurnBytes + kPrefetchBytes<F>);
       TQ_NO_UNROLL for (int s = 0; s < streams.count; ++s) {
         prefetch_bytes<kTurnBytes>(ahead);
         F32* totals = reinterpret_cast<F32*>(sums + s * streams.rows);

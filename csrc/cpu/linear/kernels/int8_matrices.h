@@ -40,7 +40,7 @@ struct MatrixSums {
       TQ_UNROLL for (int p = 0; p < kPairs; ++p) {
         if constexpr (S.has_group_scales) {
           const I32 multiplier = Matrices::for_rows(block.multiplier(g), s % 2);
-          sums[p][s] = Dot<S>::add_scaled(sums[p][s], runs[p], multiplier);
+          sums[p][s] = Tile::add_scaled(sums[p][s], runs[p], multiplier);
         } else {
           sums[p][s] = runs[p];
         }

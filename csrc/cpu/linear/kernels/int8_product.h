@@ -59,10 +59,10 @@ constexpr cpu::Product int8_product() {
                        .token_bytes = kInt8Chunk / S.block * sizeof(ActivationBlock<S>),
                        .tile_panels = kTilePanels,
                        .tile_tokens = kInt8TileTokens,
-                       .decode_tokens = kDecodeTokens,
+                       .decode_tokens = kDecodeTokensOf<F>,
                        .prepare = quantize_activations<S>,
                        .expand = expand_int8<F>};
-  for_each_count<kDecodeTokens>([&]<int n> { product.decode[n - 1] = decode_int8<F, n>; });
+  for_each_count<kDecodeTokensOf<F>>([&]<int n> { product.decode[n - 1] = decode_int8<F, n>; });
   for_each_count<kInt8TileTokens>([&]<int n> { product.prefill[n - 1] = prefill_int8<S, n>; });
   return product;
 }

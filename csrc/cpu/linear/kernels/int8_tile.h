@@ -1,7 +1,8 @@
 // One block of weights times int8 activations, for a tile of vectors by tokens.
 //
 // A lane is a row of the weight, so a step broadcasts four activations and multiplies them into
-// kLanes rows at once. Sums are exact integers until the block's end.
+// kLanes rows at once. Sums are exact integers until the block's end, but that with float groups
+// they are the bits of floats.
 #pragma once
 
 #include "cpu/linear/kernels/int8_activations.h"
@@ -21,6 +22,11 @@ struct Int8Tile {
   static_assert(D::kOffset == 0 || D::kRunSteps == S.group_steps);
   static_assert(int64_t{S.block} * S.magnitude * kMaxActivation * 128 <= INT32_MAX,
                 "a block's sum must fit with the largest group scales");
+
+  static TQ_INLINE I32 add_scaled(I32 sum, I32 run, I32 multiplier) {
+    if (!S.has_float_groups) return D::add_scaled(sum, run, multiplier);
+    return pinned(I32(fma(convert<F32>(D::add_total(I32{}, run)), F32(multiplier), F32(sum))));
+  }
 
   // Each run joins `sums` as soon as it ends, which frees its register for the next.
   template <class W>
@@ -44,7 +50,7 @@ struct Int8Tile {
         }
         if ((i + 1) % D::kRunSteps > 0) return;
         if constexpr (S.has_group_scales) {
-          sums[t][v] = D::add_scaled(sums[t][v], run, w[v].multiplier(g));
+          sums[t][v] = add_scaled(sums[t][v], run, w[v].multiplier(g));
         } else {
           sums[t][v] = D::add_total(sums[t][v], run);
         }
@@ -62,7 +68,8 @@ struct Int8Tile {
       F32 column[kTokens];
       TQ_UNROLL for (int t = 0; t < kTokens; ++t) {
         const F32 both = scale * x[t * kTokenStride].scale;
-        column[t] = fma(convert<F32>(sums[t][v]), both, totals[t * stride + v]);
+        const F32 sum = S.has_float_groups ? F32(sums[t][v]) : convert<F32>(sums[t][v]);
+        column[t] = fma(sum, both, totals[t * stride + v]);
       }
       if constexpr (S.has_minimum) add_minimums(w[v], x, column);
       TQ_UNROLL for (int t = 0; t < kTokens; ++t) totals[t * stride + v] = column[t];

@@ -71,7 +71,7 @@ class GgmlStep {
     ptx::mma<T>(products, a, b0, b1);
   }
 
-  __device__ void multiply_one(float (&sums)[4], const uint8_t* x) const {
+  __device__ void multiply_one(float (&sums)[4], const uint8_t* x) {
     float products[2][4] = {}, x_sums[kSpanGroups][4] = {};
     uint32_t b[4];
     if constexpr (kHasOffsets) {
@@ -81,6 +81,7 @@ class GgmlStep {
     }
 #pragma unroll
     for (unsigned span = 0; span < kSpans; ++span) {
+      if (span % 2 == 0) tiles_[span / 2].expand_codes();
       ptx::load_matrices(b, lane_ % 8 == span ? static_cast<const void*>(x) : &notes().zeros);
       multiply_codes(products[0], span, 0, b[0], b[1]);
       multiply_codes(products[1], span, 1, b[2], b[3]);
@@ -104,6 +105,7 @@ class GgmlStep {
       if (kHasOffsets && span > 0) ptx::sync_warp();  // or ptxas would run ahead, and spill
       if (kLoadsLate && span == 2)
         tiles_[kStepTiles - 1].template load_codes<ReadOnce>(last_, lane_);
+      if (span % 2 == 0) tiles_[span / 2].expand_codes();
       uint32_t b[4];
       ptx::load_matrices(b, x + span * 2 * kSpanColumns);
 #pragma unroll

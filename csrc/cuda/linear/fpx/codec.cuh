@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/linear/fpx/decode.cuh"
+#include "cuda/linear/tilings.h"
 
 namespace tq::cuda::fpx {
 
@@ -10,6 +11,7 @@ template <int Bits>
 class Codec {
  public:
   static constexpr bool kIsFpx = true, kHasOffsets = false;
+  static constexpr Range kRange = Range::all;
   static constexpr TileBytes kBytes{fpx_tile_bytes(Bits)};
   static constexpr int kGroup = 32;
 

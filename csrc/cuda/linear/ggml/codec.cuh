@@ -3,6 +3,7 @@
 
 #include "cuda/linear/fpx/decode.cuh"
 #include "cuda/linear/ggml/tile.cuh"
+#include "cuda/linear/tilings.h"
 
 namespace tq::cuda::ggml {
 
@@ -10,6 +11,7 @@ template <FormatId Id>
 class Codec : public LaneTile<Id> {
  public:
   static constexpr bool kIsFpx = false;
+  static constexpr Range kRange = range_of(format_of(Id));
   static constexpr TileBytes kBytes = tile_bytes(format_of(Id));
   static constexpr int kGroup = layout<Id>().group;
   static constexpr bool kHasOffsets = layout<Id>().has_offsets();

@@ -9,19 +9,14 @@
 //
 //   4 bits, word 0:   | 3 | 2 | 1 | 0 | 3 | 2 | 1 | 0 |
 //                       odd columns     even columns
+//
+// Octets and trits are stored as dense_codes.cuh says, and become such a plane in registers.
 #pragma once
 
-#include "cuda/chunks.cuh"
 #include "cuda/formats/common/bytes.cuh"
-#include "cuda/linear/weight.h"
+#include "cuda/linear/ggml/dense_codes.cuh"
 
 namespace tq::cuda::ggml {
-
-// In a plane, the byte of a lane's word. No lane has more than one 16-byte load in a row.
-constexpr int word_offset(int width, int lane, int word) {
-  const int together = std::min(width, 4);
-  return 4 * (word / together * together * kWarpSize + lane * together + word % together);
-}
 
 // In a plane, the first bit of a code.
 constexpr int code_bit(int width, int row, int column) {
@@ -37,20 +32,6 @@ constexpr int scale_byte(const Layout& d, int pair, int byte) {
          (byte < whole ? pair * whole + byte : 8 * whole + pair * 2 + byte - whole);
 }
 
-template <int Count, class Reader>
-__device__ void load_words(uint32_t* words, const uint8_t* source) {
-  if constexpr (Count == 1) {
-    words[0] = Reader::template at<uint32_t>(source);
-  } else if constexpr (Count == 2) {
-    const uint2 two = Reader::template at<uint2>(source);
-    words[0] = two.x, words[1] = two.y;
-  } else if constexpr (Count >= 4) {
-    const uint4 four = Reader::template at<uint4>(source);
-    words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
-    load_words<Count - 4, Reader>(words + 4, source + 16 * kWarpSize);
-  }
-}
-
 // An offset meets the sum of its group's x, which is a product with ones.
 template <DType T>
 __device__ void add_up_x(float (&x_sums)[4], uint32_t b0, uint32_t b1) {
@@ -64,6 +45,7 @@ template <FormatId Id>
 class LaneTile {
   static constexpr Layout kFormat = layout<Id>();
   static constexpr int kLow = kFormat.code.low.width, kHigh = kFormat.code.high.width;
+  static constexpr bool kIsDense = kFormat.octets.exist() || kFormat.trits.exist();
   static constexpr int kScaleBytes = kFormat.pair_scale_bytes(), kKinds = kFormat.kinds();
 
  public:
@@ -75,13 +57,22 @@ class LaneTile {
   __device__ void load(const uint8_t* body, const uint8_t* header, unsigned lane) {
     load_codes<Read>(body, lane);
     load_scales<Read>(body, header, lane);
+    expand_codes();
   }
 
   template <class Reader>
   __device__ void load_codes(const uint8_t* body, unsigned lane) {
-    load_words<kLow, Reader>(low_, body + word_offset(kLow, lane, 0));
+    if constexpr (kFormat.octets.exist()) load_octets<Id, Reader>(low_, body, lane);
+    if constexpr (kFormat.trits.exist()) load_trits<Reader>(low_, body, lane);
+    if constexpr (!kIsDense) load_words<kLow, Reader>(low_, body + word_offset(kLow, lane, 0));
     if constexpr (kHigh > 0)
       load_words<kHigh, Reader>(high_, body + 128 * kLow + word_offset(kHigh, lane, 0));
+  }
+
+  // Once, after load_codes. The whole warp must call it.
+  __device__ void expand_codes() {
+    if constexpr (kFormat.octets.exist()) expand_octets<Id>(low_);
+    if constexpr (kFormat.trits.exist()) expand_trits(low_);
   }
 
   template <class Reader>
@@ -101,7 +92,7 @@ class LaneTile {
     constexpr Layout d = kFormat;
     drop_bits<(kLow > 1 ? 16 * kLow : 8)>(low_, half);
     if constexpr (kHigh > 0) drop_bits<(kHigh > 1 ? 16 * kHigh : 8)>(high_, half);
-    drop_bits<d.slot(0, d.groups() / 2, false)>(scales_, half);
+    if constexpr (kScaleBytes > 0) drop_bits<d.slot(0, d.groups() / 2, false)>(scales_, half);
   }
 
   // Two codes less `Less`, as exact integers of type T; or with the power of kPowers still added.
@@ -112,7 +103,8 @@ class LaneTile {
     uint32_t codes = low_[index * kLow / 16] >> index * kLow % 16;
     if constexpr (d.table.exists()) {
       const uint2 bytes = look_up(d.table, low_[index / 4]);
-      codes = ptx::permute(bytes.x, bytes.y, 0x0400 + 0x0101 * (index % 4));
+      const int i = index % 4;  // an octet's pair shares a byte
+      codes = ptx::permute(bytes.x, bytes.y, kIsDense ? 0x0100 + 0x0202 * i : 0x0400 + 0x0101 * i);
     }
     if constexpr (kLow < 8 && !d.table.exists()) {
       // FP16 also has room for a code four bits higher, under a smaller power, which saves a shift.
@@ -168,7 +160,12 @@ class LaneTile {
     const int bit = d.slot(row, group, is_offset);
     if constexpr (d.has_factors()) {
       const float factor = half_at(factors_, 16 * (row * kKinds + is_offset));
+      if constexpr (d.scale.bits() == 0) return factor;
+      if constexpr (d.odd_unit != 0) return integer(bit) * (2 * d.odd_unit * factor);
       return integer(bit) * (is_offset ? -factor : factor);
+    } else if constexpr (d.is_e4m3) {  // as FP16 it is 2^-8 of its value, and the codes are doubled
+      const uint32_t byte = scales_[bit / 32] >> bit % 32 & 0xff;
+      return byte == 0x7f ? 0 : 128 * ptx::f16_to_float((byte & 0x7f) << 7);
     } else if constexpr (d.scale.bits() == 16) {
       return half_at(scales_, bit);
     } else {  // 2^(exponent - 128), of which the first two are subnormal
@@ -177,7 +174,8 @@ class LaneTile {
     }
   }
 
-  // As `pair`, in FP32, whose mantissa is wide enough to take most fields where they lie.
+  // As `pair`, in FP32, whose mantissa is wide enough to take most fields where they lie. An
+  // odd scale comes with a half added.
   __device__ float integer(int bit) const {
     constexpr int kBits = kFormat.scale.bits(), kFlip = kBits == 8 ? 128 : 0;
     constexpr int kZero = kFormat.scale.zero + kFlip;
@@ -191,10 +189,10 @@ class LaneTile {
     const uint32_t power = (127 + 23 - place) << 23;
     return __uint_as_float(
                ptx::mask_xor(word, ((1 << kBits) - 1) << place, power | kFlip << place)) -
-           float((1 << (23 - place)) + kZero);
+           (float((1 << (23 - place)) + kZero) - (kFormat.odd_unit != 0 ? 0.5f : 0));
   }
 
-  static constexpr int kScaleWords = ceil_div(kScaleBytes, 4);
+  static constexpr int kScaleWords = std::max(ceil_div(kScaleBytes, 4), 1);
   uint32_t low_[kLow], high_[kHigh ? kHigh : 1], scales_[kScaleWords], factors_[kKinds];
 };
 

@@ -1,0 +1,9 @@
+// The kernels of the GGML formats that have no encoder.
+#include "cpu/linear/kernels/format_kernels.h"
+#include "generated/cpu_formats.h"
+
+namespace tq::TQ_ISA {
+
+TQ_CPU_READ_ONLY_FORMATS(TQ_DEFINE_KERNELS)
+
+}  // namespace tq::TQ_ISA
