@@ -7,7 +7,7 @@
 namespace tq::TQ_ISA {
 
 struct iq2_s : Described<FormatId::iq2_s>, SlowToUnpack, WholeSigns<34> {
-  static constexpr Scheme kScheme{.block = kBlock, .group = 16, .magnitude = 43, .is_signed = true};
+  static constexpr Scheme kScheme{.block = kBlock, .group = 16, .magnitude = 43, .offset = 43};
   static constexpr Fields kFields[] = {{2, 1}, {4, 20}};
   static constexpr ByteTable kLevels = levels_of<kScheme>(kIq2Levels);
 

@@ -6,14 +6,13 @@
 namespace tq::TQ_ISA {
 
 struct iq2_xxs : Described<FormatId::iq2_xxs>, SlowToUnpack, SignsAndScales<6, 2> {
-  static constexpr Scheme kScheme{.block = kBlock, .magnitude = 43, .is_signed = true};
+  static constexpr Scheme kScheme{.block = kBlock, .magnitude = 43, .offset = 43};
   static constexpr Fields kFields[] = {{2, 1}, {4, 16}};
   static constexpr ByteTable kLevels = levels_of<kScheme>(kIq2Levels);
 
   static TQ_INLINE F32 scale(Block b) { return b.half(0) / 8; }
   static TQ_INLINE U32 octet(Block b, unsigned i) {
-    const U32 indices = bit_field(b.word(2, i / 4 * 2), i % 4 * 8, 8);
-    return with_signs(gather(kIq2XxsCodebook, indices), signs(b, i), i);
+    return with_signs(gather(kIq2XxsCodebook, b.field(2 + i / 4 * 8, 4), i % 4), signs(b, i), i);
   }
 };
 

@@ -73,9 +73,8 @@ class _Loader:
         scales = None
         if any(source.scale for source in sources):
             pairs = zip(sources, parts, strict=True)
-            scales = torch.cat([self.scale(s).expand(*p.shape[:-1], 1) for s, p in pairs], -2)[
-                ..., 0
-            ]
+            columns = [self.scale(source).expand(*part.shape[:-1], 1) for source, part in pairs]
+            scales = torch.cat(columns, dim=-2).squeeze(-1)
         return QuantTensor.from_ggml(rows, sources[0].type.name, self.dtype, scales)
 
     def scale(self, source: Source) -> Tensor:
@@ -90,9 +89,9 @@ class _Loader:
             self.expanded[source.name] = self.file.tensors[source.name]
         wide = dtype if source.transform.moves_rows and not source.scale else torch.float32
         values = self.file.read(source.name).floats(wide)
-        return source.arranged(values.mul_(self.scale(source)) if source.scale else values).to(
-            dtype
-        )
+        if source.scale:
+            values.mul_(self.scale(source))
+        return source.arranged(values).to(dtype)
 
     def plain(self, name: str, shape: torch.Size) -> Tensor:
         dtype = torch.float32 if name.endswith(self.kept_in_fp32) else self.dtype

@@ -41,6 +41,11 @@ TQ_INLINE U32 gather(const uint32_t* table, U32 indices) {
   return U32{table[uint32_t(low)], table[low >> 32], table[uint32_t(high)], table[high >> 32]};
 }
 
+TQ_INLINE U32 gather(const uint32_t* table, const uint8_t* words, int byte) {
+  const uint8_t* at = words + byte;
+  return U32{table[at[0]], table[at[4]], table[at[8]], table[at[12]]};
+}
+
 // The first of each pair goes to the low half of the vector, and the second to the high half.
 TQ_INLINE U32 as_pairs(U32 v) {
   return U32(vqtbl1q_u8(U8(v), U8{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15}));

@@ -44,20 +44,20 @@ TQ_INLINE U32 look_up(const int8_t (&table)[16], U32 indices) {
   return U32(_mm256_shuffle_epi8(entries, __m256i(indices)));
 }
 
-// Loads and blends: vpgatherdd is microcoded on AMD cores.
+// On a Zen 3 these loads outrun vpgatherdd, and indices come sooner from registers than from a
+// store.
 TQ_INLINE U32 gather(const uint32_t* table, U32 indices) {
-  uint32_t at[kLanes];
-  store(at, indices);
-  asm("" : "+m"(at));  // or each would be extracted from the register
-  const auto entry = [&](int lane)
-                         TQ_INLINE_LAMBDA { return __m256i(splat_word(table + at[lane])); };
-  const auto two = [&](int lane) TQ_INLINE_LAMBDA {
-    return _mm256_blend_epi32(entry(lane), entry(lane + 1), 0xaa);
+  const auto four = [&](__m128i at) TQ_INLINE_LAMBDA {
+    const uint64_t low = _mm_cvtsi128_si64(at), high = _mm_extract_epi64(at, 1);
+    return _mm_setr_epi32(table[uint32_t(low)], table[low >> 32], table[uint32_t(high)],
+                          table[high >> 32]);
   };
-  const auto four = [&](int lane) TQ_INLINE_LAMBDA {
-    return _mm256_blend_epi32(two(lane), two(lane + 2), 0xcc);
-  };
-  return U32(_mm256_blend_epi32(four(0), four(4), 0xf0));
+  return U32(_mm256_set_m128i(four(upper(__m256i(indices))), four(lower(__m256i(indices)))));
+}
+
+TQ_INLINE U32 gather(const uint32_t* table, const uint8_t* words, int byte) {
+  const auto entry = [&](int lane) TQ_INLINE_LAMBDA { return table[words[4 * lane + byte]]; };
+  return U32{entry(0), entry(1), entry(2), entry(3), entry(4), entry(5), entry(6), entry(7)};
 }
 
 // Stops the compiler from regrouping a chain of additions into a tree, which would spill.

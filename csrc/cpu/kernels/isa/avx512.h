@@ -40,6 +40,10 @@ TQ_INLINE U32 gather(const uint32_t* table, U32 indices) {
   return U32(_mm512_mask_i32gather_epi32(__m512i{}, kAll, __m512i(indices), table, 4));
 }
 
+TQ_INLINE U32 gather(const uint32_t* table, const uint8_t* words, int byte) {
+  return gather(table, load<U32>(words) >> 8 * byte & 0xff);
+}
+
 TQ_INLINE I32 pinned(I32 v) { return v; }
 
 // Dot products are assembly because GCC copies the accumulator around their intrinsics. The tests'

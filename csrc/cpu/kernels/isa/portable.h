@@ -59,6 +59,12 @@ inline U32 gather(const uint32_t* table, U32 indices) {
   return U32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 }
 
+// The same, by one byte of each of kLanes words in memory.
+inline U32 gather(const uint32_t* table, const uint8_t* words, int byte) {
+  const uint8_t* at = words + byte;
+  return U32{table[at[0]], table[at[4]], table[at[8]], table[at[12]]};
+}
+
 // The same value, which the compiler must finish here where that saves registers.
 TQ_INLINE I32 pinned(I32 v) { return v; }
 
@@ -75,8 +81,8 @@ TQ_INLINE I32 add_pair_products(I32 sum, U32 a, const int16_t* pairs, int index)
 template <Scheme S>
 struct Dot {
   static constexpr int kRunSteps = S.group_steps;
-  // What `operand` leaves codes too large by. If not zero, a run is a whole group and begins as
-  // `start`, given the sums of the group's x at positions 0 and 1, and 2 and 3, of each step.
+  // What `operand` leaves codes too large by. If not zero, a run begins as
+  // `start`, given the sums of its x at positions 0 and 1, and 2 and 3, of each step.
   static constexpr int kOffset = S.offset;
   static_assert(2 * 128 * kMaxActivation <= INT16_MAX);
 

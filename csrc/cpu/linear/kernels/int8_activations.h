@@ -6,19 +6,23 @@
 
 namespace tq::TQ_ISA {
 
-template <int kBlock, int kGroups>
+template <int kBlock, int kGroups, int kStarts>
 struct QuantizedBlock {
   int8_t codes[kBlock];
   float scale;  // NaN if the block holds a NaN or an infinity
   union {
-    int32_t starts[kGroups];          // with an offset: Dot::start of each group
+    int32_t starts[kStarts];          // with an offset: Dot::start of each run
     float scaled_sum;                 // with one minimum: scale * the sum of the codes
     int16_t group_sums[2 * kGroups];  // with group minimums: see paired_index
   };
 };
 
+// How many activations each of those sums is of.
 template <Scheme S>
-using ActivationBlock = QuantizedBlock<S.block, S.groups>;
+inline constexpr int kSummed = Dot<S>::kOffset != 0 ? 4 * Dot<S>::kRunSteps : S.group;
+
+template <Scheme S>
+using ActivationBlock = QuantizedBlock<S.block, S.groups, S.block / kSummed<S>>;
 
 // Each four group sums are kept in the order 0, 2, 1, 3, which is how a mask and a shift split four
 // minimum bytes into pairs of int16.
@@ -57,6 +61,7 @@ TQ_INLINE Rounding block_rounding(const float* x) {
 template <Scheme S>
 void quantize_activations(const float* x, int blocks, uint8_t* prepared) {
   static_assert(!(Dot<S>::kOffset && S.has_minimum), "their sums share a place");
+  static_assert(kSummed<S> % kLanes == 0);
   auto* out = reinterpret_cast<ActivationBlock<S>*>(prepared);
   for (int b = 0; b < blocks; ++b, ++out, x += S.block) {
     const Rounding rounding = block_rounding<S.block>(x);
@@ -65,11 +70,11 @@ void quantize_activations(const float* x, int blocks, uint8_t* prepared) {
       *out = {.scale = rounding.scale};
       continue;
     }
-    for (int g = 0; g < S.groups; ++g) {
+    for (int g = 0; g < S.block / kSummed<S>; ++g) {
       I32 sums{};
-      TQ_UNROLL for (int i = 0; i < S.group; i += kLanes) {
-        const I32 codes = rounding.codes(x + g * S.group + i);
-        store(out->codes + g * S.group + i, low_bytes(codes));
+      TQ_UNROLL for (int i = 0; i < kSummed<S>; i += kLanes) {
+        const I32 codes = rounding.codes(x + g * kSummed<S> + i);
+        store(out->codes + g * kSummed<S> + i, low_bytes(codes));
         sums += codes;
       }
       const auto four = fold_to_four(sums, [](auto a, auto b) { return a + b; });

@@ -19,7 +19,6 @@ struct Int8Tile {
   using X = ActivationBlock<S>;
   using Integers = I32[kTokens][kVectors];
   static constexpr int kTokenStride = kInt8Chunk / S.block;
-  static_assert(D::kOffset == 0 || D::kRunSteps == S.group_steps);
   static_assert(int64_t{S.block} * S.magnitude * kMaxActivation * 128 <= INT32_MAX,
                 "a block's sum must fit with the largest group scales");
 
@@ -44,7 +43,8 @@ struct Int8Tile {
         if (i % D::kRunSteps > 0) {
           run = D::add(run, operands[v], group, i);
         } else if (D::kOffset != 0) {
-          run = D::add(I32(splat_word(token.starts + g)), operands[v], group, i);
+          const int32_t* start = token.starts + (g * S.group_steps + i) / D::kRunSteps;
+          run = D::add(I32(splat_word(start)), operands[v], group, i);
         } else {
           run = D::first(operands[v], group, i);
         }
