@@ -12,7 +12,7 @@ from latent_files import LATENTS
 
 from torchqkern._architectures import ARCHITECTURES, architecture_of
 from torchqkern._architectures.layer import Mlp, activation_of
-from torchqkern.hf.gguf.sources import Names
+from torchqkern._architectures.names import Names
 
 ACTIVATIONS = {"silu": F.silu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
 
@@ -91,7 +91,7 @@ def test_a_layer_computes_what_its_description_says(model_type):
 def test_tensors_go_to_the_converters_form_and_back(model_type):
     model = small_model(model_type, attention_bias=True)
     expected = {name: data for name, (data, _) in tensors_of(model, "f32").items()}
-    names = Names(model_type)
+    names = Names(ARCHITECTURES[model_type])
     for parameter, value in model.named_parameters():
         parts = names.of(parameter)
         shares = value.detach().chunk(len(parts), -2) if len(parts) > 1 else [value.detach()]

@@ -29,3 +29,9 @@ READERS += [x for x in _find("gguf_name").values() if "model_type" not in vars(t
 def architecture_of(module: object) -> Architecture | None:
     """The one whose modeling file defines the module's class."""
     return next((known for known in ARCHITECTURES.values() if known.class_of(module)), None)
+
+
+def writer_of(model_type: str) -> Architecture | None:
+    """The one that knows how a GGUF file holds such a model."""
+    others = (known for known in READERS if known.also_saves == model_type)
+    return ARCHITECTURES.get(model_type) or next(others, None)

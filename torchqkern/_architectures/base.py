@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchqkern._architectures import rope
 from torchqkern._architectures.layer import Attention, Layer, Mlp
+from torchqkern._architectures.rope_keys import rope_keys
 from torchqkern._architectures.transforms import Share, Transform
 
 if TYPE_CHECKING:
     from torchqkern._gguf.settings import Settings
 
 Options = dict[str, Any]
+Shapes = Mapping[str, tuple[int, ...]]  # by a tensor's name in the file
 
 _MAX_LAYERS = 1024
 # Values at which a key that the family does not read changes nothing.
@@ -48,6 +50,7 @@ class Architecture:
     sharded: ClassVar[Mapping[str, Attention | Mlp]] = {}
 
     gguf_name: ClassVar[str]
+    also_saves: ClassVar[str | None] = None  # a model_type that such a file does not load as
     # Parts of parameters' names, and what the `gguf` package's map knows them as.
     renamed: ClassVar[Mapping[str, str]] = {}
     # By a parameter's path, within its layer if it has one: whole names that the map cannot give.
@@ -157,6 +160,54 @@ class Architecture:
     def rope(self, s: Settings) -> Options:
         base = s.positive("rope.freq_base", self.rope_base)
         return {"rope_theta": base, **rope.scaling(s, self.rope_width(s))}
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        """The inverse of `options`: a file's keys, and as Tensors what it holds of RoPE.
+
+        None is left out. Whoever writes them checks that `options` gives the config back.
+        """
+        heads = config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        return {
+            **size_keys(config, shapes),
+            "attention.head_count_kv": config.num_key_value_heads,
+            "attention.key_length": head_dim,
+            "attention.value_length": head_dim,
+            **self.rope_keys(config, head_dim),
+        }
+
+    def rope_keys(self, config: Any, head_dim: int) -> Options:
+        return rope_keys(config, head_dim)
+
+
+def size_keys(config: Any, shapes: Shapes) -> Options:
+    def first(tensor: str) -> tuple[int, ...] | None:
+        return next((x for name, x in shapes.items() if name.endswith(f".{tensor}.weight")), None)
+
+    dense, experts = first("ffn_down"), first("ffn_down_exps")
+    eps = config.rms_norm_eps if hasattr(config, "rms_norm_eps") else config.norm_eps
+    return {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": (dense or first("ffn_down_shexp") or experts or [0])[-1],
+        "vocab_size": shapes["token_embd.weight"][0],
+        "attention.head_count": config.num_attention_heads,
+        "attention.layer_norm_rms_epsilon": float(eps),
+        "expert_count": experts and experts[0],
+        "expert_used_count": experts and getattr(config, "num_experts_per_tok", None),
+        "expert_feed_forward_length": experts and experts[-1],
+    }
+
+
+def window_keys(config: Any, period: int, kind: str = "sliding_attention") -> Options:
+    """The inverse of `layer_types`. Older builds of llama.cpp know only the family's `period`."""
+    sliding = [each == kind for each in config.layer_types]
+    is_usual = sliding == [(layer + 1) % period != 0 for layer in range(len(sliding))]
+    return {
+        "attention.sliding_window": getattr(config, "sliding_window", None),
+        "attention.sliding_window_pattern": None if is_usual else sliding,
+    }
 
 
 def has_bias(s: Settings, part: str) -> bool:

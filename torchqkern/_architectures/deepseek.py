@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchqkern._architectures import rope
-from torchqkern._architectures.base import Architecture, Options, main_layers
-from torchqkern._architectures.glm4_moe import SIGMOID, grouped_experts
+from torchqkern._architectures.base import Architecture, Options, Shapes, main_layers, size_keys
+from torchqkern._architectures.glm4_moe import SIGMOID, grouped_expert_keys, grouped_experts
 from torchqkern._architectures.layer import Called, Layer, Mixer, Mlp
+from torchqkern._architectures.rope_keys import rope_keys
 from torchqkern._architectures.transforms import InFloats, Transform
 
 if TYPE_CHECKING:
@@ -99,6 +100,25 @@ class DeepseekLike(Architecture):
         s.ignore("expert_*")
         return options | {"first_k_dense_replace": layers}
 
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        rank, turned = config.kv_lora_rank, config.qk_rope_head_dim
+        tenth = 0.1 * (config.rope_parameters.get("mscale_all_dim") or 0)
+        keys = size_keys(config, shapes) | rope_keys(config, turned, log_multiplier=tenth)
+        if (
+            tenth
+            and config.rope_parameters.get("mscale") == config.rope_parameters["mscale_all_dim"]
+        ):
+            keys["rope.scaling.attn_factor"] = None  # the two cancel, and here that is understood
+        return keys | {
+            "attention.head_count_kv": 1,
+            "attention.q_lora_rank": config.q_lora_rank or 0,
+            "attention.kv_lora_rank": rank,
+            "attention.key_length": rank + turned,
+            "attention.value_length": rank,
+            "attention.key_length_mla": config.qk_nope_head_dim + turned,
+            "attention.value_length_mla": config.v_head_dim,
+        }
+
 
 class DeepseekV2(DeepseekLike):
     model_type = folder = "deepseek_v2"
@@ -116,6 +136,11 @@ class DeepseekV2(DeepseekLike):
         has_groups = options.get("n_group", 1) > 1
         return options | {"topk_method": "group_limited_greedy" if has_groups else "greedy"}
 
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        keys = super().keys(config, shapes) | grouped_expert_keys(config, gating=1)
+        one_group = dict.fromkeys(("expert_group_count", "expert_group_used_count"), 1)
+        return keys | one_group if config.topk_method == "greedy" else keys
+
 
 class DeepseekV3(DeepseekLike):
     model_type = folder = "deepseek_v3"
@@ -129,3 +154,6 @@ class DeepseekV3(DeepseekLike):
 
     def options(self, s: Settings) -> Options:
         return super().options(s) | {"num_mtp_layers": 0}
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        return super().keys(config, shapes) | grouped_expert_keys(config, SIGMOID)

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchqkern._architectures.base import Architecture, Options, layer_types, window
+from torchqkern._architectures.base import (
+    Architecture,
+    Options,
+    Shapes,
+    layer_types,
+    window,
+    window_keys,
+)
 from torchqkern._architectures.layer import Attention, Layer, Mlp, Norm
 from torchqkern._architectures.transforms import Shifted, Transform
 
@@ -43,6 +50,10 @@ class GemmaLike(Architecture):
             "layer_types": layer_types(s, window, period),
         }
 
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        cap = config.final_logit_softcapping
+        return super().keys(config, shapes) | {"final_logit_softcapping": float(cap or 0)}
+
 
 class Gemma2(GemmaLike):
     model_type = folder = "gemma2"
@@ -61,3 +72,7 @@ class Gemma2(GemmaLike):
             "attn_logit_softcapping": s.get("attn_logit_softcapping", float, 50.0) or None,
             "final_logit_softcapping": s.get("final_logit_softcapping", float, 30.0) or None,
         }
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        cap = {"attn_logit_softcapping": float(config.attn_logit_softcapping or 0)}
+        return super().keys(config, shapes) | window_keys(config, period=2) | cap

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchqkern._architectures import rope
-from torchqkern._architectures.base import Options, window
+from torchqkern._architectures.base import Options, Shapes, window, window_keys
 from torchqkern._architectures.gemma2 import LAYER, GemmaLike, norm
 from torchqkern._architectures.layer import Attention, Layer, Mlp
 
@@ -46,3 +46,6 @@ class Gemma3(GemmaLike):
         full["rope_theta"] = s.positive("rope.freq_base", self.rope_base)
         sliding = rope.linear(s, width) | {"rope_theta": s.positive("rope.freq_base_swa", 10_000.0)}
         return {"full_attention": full, "sliding_attention": sliding}
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        return super().keys(config, shapes) | window_keys(config, period=6)

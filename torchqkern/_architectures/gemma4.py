@@ -10,9 +10,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from torchqkern._architectures.base import Architecture, Options, layer_types, routing
+from torchqkern._architectures.base import (
+    Architecture,
+    Options,
+    Shapes,
+    layer_types,
+    routing,
+    size_keys,
+)
 from torchqkern._architectures.layer import Attention, Called, Layer, Norm
 
 if TYPE_CHECKING:
@@ -207,3 +215,25 @@ class Gemma4(Architecture):
                 "rope_theta": s.positive("rope.freq_base_swa", 10_000.0),
             },
         }
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        layers = range(config.num_hidden_layers)
+        own = [config.per_layer_config[layer] for layer in layers]
+        full, sliding = (config.rope_parameters[kind] for kind in (_FULL, _SLIDING))
+        keys = size_keys(config, shapes) | {
+            "feed_forward_length": [shapes[f"blk.{n}.ffn_down.weight"][-1] for n in layers],
+            "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
+            "expert_used_count": config.top_k_experts if config.enable_moe_block else None,
+            "final_logit_softcapping": float(config.final_logit_softcapping or 0),
+            "attention.sliding_window": config.sliding_window,
+            "attention.sliding_window_pattern": [kind == _SLIDING for kind in config.layer_types],
+            _KV_HEADS: [layer.num_key_value_heads for layer in own],
+            _SHARED: config.num_kv_shared_layers,
+            "rope.freq_base": float(full["rope_theta"]),
+            "rope.freq_base_swa": float(sliding["rope_theta"]),
+        }
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            keys |= {key: own[-1].head_dim, f"{key}_swa": own[0].head_dim}
+        divisors = torch.full([own[-1].head_dim // 2], 1e30, dtype=torch.float32, device="cpu")
+        divisors[: int(full.get("partial_rotary_factor", 1) * own[-1].head_dim // 2)] = 1
+        return keys | {"rope_freqs.weight": divisors}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchqkern._architectures import rope
-from torchqkern._architectures.base import Architecture, Options, has_bias, main_layers
+from torchqkern._architectures.base import Architecture, Options, Shapes, has_bias, main_layers
 from torchqkern._architectures.layer import Attention, Called, Layer, Mlp, Norm
 
 if TYPE_CHECKING:
@@ -47,6 +47,19 @@ def grouped_experts(s: Settings, layers: int, normalizes: bool) -> Options:
     }
 
 
+def grouped_expert_keys(config: Any, gating: int) -> Options:
+    return {
+        "expert_group_count": config.n_group or 1,
+        "expert_group_used_count": config.topk_group or 1,
+        "expert_feed_forward_length": config.moe_intermediate_size,
+        "expert_shared_count": config.n_shared_experts,
+        "expert_weights_scale": float(config.routed_scaling_factor),
+        "expert_weights_norm": bool(config.norm_topk_prob),
+        "expert_gating_func": gating,
+        "leading_dense_block_count": config.first_k_dense_replace,
+    }
+
+
 class Glm4Moe(Architecture):
     model_type = folder = "glm4_moe"
     gguf_name = "glm4moe"
@@ -78,3 +91,6 @@ class Glm4Moe(Architecture):
 
     def rope(self, s: Settings) -> Options:
         return super().rope(s) | rope.fraction(self.rope_width(s), self.head_dim(s))
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        return super().keys(config, shapes) | grouped_expert_keys(config, SIGMOID)

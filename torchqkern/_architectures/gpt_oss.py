@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from torchqkern._architectures.base import Architecture, Options, layer_types, routing, window
+from torchqkern._architectures.base import (
+    Architecture,
+    Options,
+    Shapes,
+    layer_types,
+    routing,
+    window,
+    window_keys,
+)
 from torchqkern._architectures.layer import Attention, Called, Layer, Rope
 
 if TYPE_CHECKING:
@@ -46,3 +54,6 @@ class GptOss(Architecture):
         if parameters["rope_type"] == "yarn":
             parameters["truncate"] = s.get("rope.scaling.yarn_truncate", bool, False)
         return parameters
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        return super().keys(config, shapes) | window_keys(config, period=2)

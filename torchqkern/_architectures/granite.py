@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchqkern._architectures.base import Options, has_bias
+from torchqkern._architectures.base import Options, Shapes, has_bias
 from torchqkern._architectures.layer import Attention, Layer, Mlp
 from torchqkern._architectures.llama import LlamaLike
 
@@ -23,6 +23,14 @@ class GraniteLike(LlamaLike):
             "residual_multiplier": s.get("residual_scale", float, 0.0) or 1.0,
             "attention_multiplier": s.get("attention.scale", float, 0.0)
             or self.head_dim(s) ** -0.5,
+        }
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        return super().keys(config, shapes) | {
+            "logit_scale": float(config.logits_scaling),
+            "embedding_scale": float(config.embedding_multiplier),
+            "residual_scale": float(config.residual_multiplier),
+            "attention.scale": float(config.attention_multiplier),
         }
 
 

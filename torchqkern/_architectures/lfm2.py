@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchqkern._architectures.base import Architecture, Options, window
+from torchqkern._architectures.base import Architecture, Options, Shapes, window
 from torchqkern._architectures.layer import Attention, Layer, Mixer, Mlp, Norm
 
 if TYPE_CHECKING:
@@ -57,3 +57,8 @@ class Lfm2(Architecture):
             "conv_L_cache": s.size("shortconv.l_cache"),
             "block_auto_adjust_ff_dim": False,  # the file has the adjusted width
         }
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        heads = [config.num_key_value_heads * (x == "full_attention") for x in config.layer_types]
+        own = {_KV_HEADS: heads, "shortconv.l_cache": config.conv_L_cache}
+        return super().keys(config, shapes) | own

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchqkern._architectures.base import Architecture, Options, has_bias, routing, window
+from torchqkern._architectures.base import Architecture, Options, Shapes, has_bias, routing, window
 from torchqkern._architectures.layer import Attention, Layer, Mixture, Mlp
 from torchqkern._architectures.transforms import Interleaved, Transform
 
@@ -48,6 +48,9 @@ class Mistral(LlamaLike):
     def options(self, s: Settings) -> Options:
         return super().options(s) | {"sliding_window": window(s)}
 
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        return super().keys(config, shapes) | {"attention.sliding_window": config.sliding_window}
+
 
 class Mixtral(LlamaLike):
     model_type = folder = "mixtral"
@@ -63,3 +66,6 @@ class Mixtral(LlamaLike):
 
     def options(self, s: Settings) -> Options:
         return super().options(s) | routing(s, "num_local_experts") | {"sliding_window": window(s)}
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        return super().keys(config, shapes) | {"attention.sliding_window": config.sliding_window}

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 from torchqkern._architectures.base import (
     Architecture,
     Options,
+    Shapes,
     has_bias,
     layer_types,
     routing,
     window,
+    window_keys,
 )
 
 if TYPE_CHECKING:
@@ -51,4 +53,13 @@ class Llama4(Architecture):
             "attention_chunk_size": chunk,
             "attn_temperature_tuning": chunk is not None,
             "attention_bias": has_bias(s, "attn"),
+        }
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        return super().keys(config, shapes) | {
+            **window_keys(config, period=4, kind="chunked_attention"),
+            "attention.sliding_window": config.attention_chunk_size or 0,
+            "attention.rope_pattern": list(map(bool, config.no_rope_layers)),
+            "feed_forward_length": config.intermediate_size_mlp,
+            "interleave_moe_layer_step": config.interleave_moe_layer_step,
         }

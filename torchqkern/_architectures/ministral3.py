@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import Tensor
 
 from torchqkern._architectures import rope
-from torchqkern._architectures.base import Options, window
+from torchqkern._architectures.base import Options, Shapes, window
 from torchqkern._architectures.layer import Attention, Layer, Mlp
 from torchqkern._architectures.llama import LlamaLike
+from torchqkern._architectures.rope_keys import rope_keys
 
 if TYPE_CHECKING:
     from torchqkern._gguf.settings import Settings
@@ -46,3 +47,15 @@ class Ministral3(LlamaLike):
             "original_max_position_embeddings": rope.original_context(s),
             "llama_4_scaling_beta": s.get("attention.temperature_scale", float, 0.0),
         }
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        beta = float(config.rope_parameters["llama_4_scaling_beta"])
+        own = {
+            "attention.sliding_window": config.sliding_window,
+            "attention.temperature_scale": beta,
+        }
+        return super().keys(config, shapes) | own
+
+    def rope_keys(self, config: Any, head_dim: int) -> Options:
+        multiplier = float(config.rope_parameters.get("mscale_all_dim") or 0)
+        return rope_keys(config, head_dim, log_multiplier=multiplier)

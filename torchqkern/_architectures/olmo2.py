@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchqkern._architectures.base import Architecture, Options, has_bias, layer_types, window
+from torchqkern._architectures.base import (
+    Architecture,
+    Options,
+    Shapes,
+    has_bias,
+    layer_types,
+    window,
+    window_keys,
+)
 from torchqkern._architectures.layer import Attention, Layer, Mlp, Norm
 
 if TYPE_CHECKING:
@@ -57,3 +65,6 @@ class Olmo3(OlmoLike):
         base = s.positive("rope.freq_base_swa", full["rope_theta"])
         sliding = {"rope_type": "default", "rope_theta": base}
         return {"full_attention": full, "sliding_attention": sliding}
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        return super().keys(config, shapes) | window_keys(config, period=4)

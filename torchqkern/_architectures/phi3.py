@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from torchqkern._architectures import rope
-from torchqkern._architectures.base import Architecture, Options, window
+from torchqkern._architectures.base import Architecture, Options, Shapes, window
 from torchqkern._architectures.layer import Attention, Layer, Mlp
+from torchqkern._architectures.rope_keys import rope_keys
 
 if TYPE_CHECKING:
     from torchqkern._gguf.settings import Settings
@@ -38,3 +39,12 @@ class Phi3(Architecture):
         if parameters["rope_type"] == "linear":  # which it takes only as a list
             parameters |= rope.listed(s, *([parameters["factor"]] * (width // 2) for _ in range(2)))
         return parameters | rope.fraction(width, head_dim)
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        return super().keys(config, shapes) | {
+            "attention.sliding_window": config.sliding_window or 0,
+            "rope.scaling.original_context_length": config.original_max_position_embeddings,
+        }
+
+    def rope_keys(self, config: Any, head_dim: int) -> Options:
+        return rope_keys(config, head_dim, takes_one_list=False)

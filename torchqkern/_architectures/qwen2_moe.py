@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchqkern._architectures.base import Architecture, Options, routing
+from torchqkern._architectures.base import Architecture, Options, Shapes, routing
 from torchqkern._architectures.layer import Attention, Layer, Mixture, Mlp, Router
 
 if TYPE_CHECKING:
@@ -40,3 +40,7 @@ class Qwen2Moe(Architecture):
         s.accept("expert_shared_feed_forward_length", 0, width)
         shared = {"shared_expert_intermediate_size": width}
         return super().options(s) | experts(s, normalizes=False) | shared
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        shared = {"expert_shared_feed_forward_length": config.shared_expert_intermediate_size}
+        return super().keys(config, shapes) | shared

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchqkern._architectures import rope
-from torchqkern._architectures.base import Architecture, Options, has_bias, main_layers
+from torchqkern._architectures.base import Architecture, Options, Shapes, has_bias, main_layers
 from torchqkern._architectures.layer import Attention, Layer, Mixer, Mlp, Norm
 from torchqkern._architectures.transforms import (
     Decay,
@@ -147,3 +147,21 @@ class Qwen3_5(Architecture):
         width = self.rope_width(s)
         sections = {"mrope_section": _sections(s, width // 2)}
         return super().rope(s) | rope.fraction(width, self.head_dim(s)) | sections
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        recurrent = [kind == "linear_attention" for kind in config.layer_types]
+        interval = [*recurrent, False].index(False) + 1
+        is_regular = recurrent == [(layer + 1) % interval != 0 for layer in range(len(recurrent))]
+        return super().keys(config, shapes) | {
+            "full_attention_interval": interval,
+            "attention.recurrent_layers": None if is_regular else recurrent,
+            "rope.dimension_sections": [
+                *config.rope_parameters.get("mrope_section", [11, 11, 10]),
+                0,
+            ],
+            "ssm.conv_kernel": config.linear_conv_kernel_dim,
+            "ssm.state_size": config.linear_key_head_dim,
+            "ssm.group_count": config.linear_num_key_heads,
+            "ssm.time_step_rank": config.linear_num_value_heads,
+            "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+        }

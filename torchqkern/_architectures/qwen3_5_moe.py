@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchqkern._architectures.base import Options, routing
+from torchqkern._architectures.base import Options, Shapes, routing
 from torchqkern._architectures.layer import Layer, Mixture, Mlp
 from torchqkern._architectures.qwen3_5 import LAYER, Qwen3_5
 
@@ -35,3 +35,7 @@ class Qwen3_5Moe(Qwen3_5):
         options = super().options(s) | routing(s, "num_experts")
         options["shared_expert_intermediate_size"] = options.pop("intermediate_size")
         return options | {"moe_intermediate_size": s.shape("blk.0.ffn_down_exps.weight")[-1]}
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        shared = {"expert_shared_feed_forward_length": config.shared_expert_intermediate_size}
+        return super().keys(config, shapes) | shared

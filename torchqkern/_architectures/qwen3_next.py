@@ -4,8 +4,9 @@ transformers' Qwen3Next interleaves the rows of attn_qkv and attn_gate in one ma
 may have those in two formats.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
+from torchqkern._architectures.base import Options, Shapes
 from torchqkern._architectures.qwen3_5_moe import Qwen3_5Moe
 from torchqkern._architectures.transforms import Share
 
@@ -22,6 +23,12 @@ def _by_key_head(tensor: str, sizes: list[int], heads: int, parts: range) -> Sha
 
 class Qwen3Next(Qwen3_5Moe):
     gguf_name = "qwen3next"
+    # Of transformers' own Qwen3Next, which can be saved.
+    also_saves = "qwen3_next"
+    tensor_names: ClassVar = Qwen3_5Moe.tensor_names | {
+        "linear_attn.in_proj_qkvz.weight": "ssm_in.weight",
+        "linear_attn.in_proj_ba.weight": "ssm_ba.weight",
+    }
 
     def tiles(self, config: Any) -> tuple[int, int]:
         return 1, config.linear_num_value_heads
@@ -40,3 +47,6 @@ class Qwen3Next(Qwen3_5Moe):
             return super().shares(tensor, config)
         name, sizes, parts = joined[tensor]
         return [_by_key_head(name, sizes, heads, parts)]
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        return super().keys(config, shapes) | {"rope.dimension_sections": None}

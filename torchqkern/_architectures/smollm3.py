@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchqkern._architectures.base import Options, has_bias
+from torchqkern._architectures.base import Options, Shapes, has_bias
 from torchqkern._architectures.layer import Attention, Layer, Mlp, Rope
 from torchqkern._architectures.llama import LlamaLike
 
@@ -31,3 +31,7 @@ class SmolLm3(LlamaLike):
                 int(bool(x)) for x in s.per_layer("attention.rope_pattern")
             ]
         return options | {"attention_bias": has_bias(s, "attn"), "mlp_bias": has_bias(s, "ffn")}
+
+    def keys(self, config: Any, shapes: Shapes) -> Options:
+        turns = list(map(bool, config.no_rope_layers[: config.num_hidden_layers]))
+        return super().keys(config, shapes) | {"attention.rope_pattern": turns}

@@ -1,4 +1,4 @@
-"""Reads GGUF files. Importing this needs the `gguf` package."""
+"""Reads and writes GGUF files. Importing this needs the `gguf` package."""
 
 from torchqkern._gguf.file import GgufFile, Stored
 

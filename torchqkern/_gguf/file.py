@@ -18,10 +18,10 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from torchqkern._formats import GGML
-from torchqkern._gguf.header import TensorInfo, read_header
+from torchqkern._gguf.header import TensorInfo, read_header, read_typed_metadata
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
-_FLOAT_TYPES = {
+FLOAT_TYPES = {
     GGMLQuantizationType.F32: torch.float32,
     GGMLQuantizationType.F16: torch.float16,
     GGMLQuantizationType.BF16: torch.bfloat16,
@@ -40,8 +40,8 @@ class Stored:
     rows: Tensor
 
     def floats(self, dtype: torch.dtype) -> Tensor:
-        if self.type in _FLOAT_TYPES:
-            return self.rows.view(_FLOAT_TYPES[self.type]).to(dtype, copy=True)
+        if self.type in FLOAT_TYPES:
+            return self.rows.view(FLOAT_TYPES[self.type]).to(dtype, copy=True)
         shape = gguf.quant_shape_from_byte_shape(self.rows.shape, self.type)
         values = torch.empty(shape, dtype=dtype, device="cpu")
         step = max(1, _WEIGHTS_AT_ONCE // shape[-1])
@@ -56,7 +56,7 @@ def has_kernel(kind: GGMLQuantizationType) -> bool:
 
 
 def is_float(kind: GGMLQuantizationType) -> bool:
-    return kind in _FLOAT_TYPES
+    return kind in FLOAT_TYPES
 
 
 def can_decode(kind: GGMLQuantizationType) -> bool:
@@ -160,6 +160,22 @@ class GgufFile:
                 f"its shards list {listed} tensors, {len(self.tensors)} of them different, in "
                 f"place of {expected}; they may come from different models"
             )
+
+    @property
+    def version(self) -> tuple[tuple[int, int], ...]:
+        """Another file at the same path has another."""
+        return tuple((s.status.st_size, s.status.st_mtime_ns) for s in self._shards.values())
+
+    def typed_metadata(self) -> dict[str, gguf.GGUFValue]:
+        """To be copied into a file that is not split, and has the usual alignment."""
+        shard = self._shards[self.path]
+        typed = read_typed_metadata(self.path, shard.file)
+        shard.check_unchanged()
+        return {
+            key: entry
+            for key, entry in typed.items()
+            if entry.value != [] and not key.startswith(("split.", *_OF_ONE_SHARD))
+        }
 
     def inconsistent(self, reason: str) -> ValueError:
         """`reason` may quote the file, and is made safe to print."""

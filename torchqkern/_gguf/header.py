@@ -11,7 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf import (
+    GGML_QUANT_SIZES,
+    GGUF_DEFAULT_ALIGNMENT,
+    GGMLQuantizationType,
+    GGUFValue,
+    GGUFValueType,
+)
 
 VERSIONS = (2, 3)
 # Far above any real model's: the largest headers have about 15 MB and under a million strings.
@@ -190,6 +196,29 @@ class _Parser:
         if tensors:
             self.check_extents(tensors, start, alignment)
         return Header(metadata, tensors)
+
+
+class _Copier(_Parser):
+    """Keeps each value's type, and the bytes of its strings, which need not be UTF-8."""
+
+    def values(self, key: str, kind: int, count: int) -> list[Any]:
+        self.last_kind = GGUFValueType(kind)
+        if kind == GGUFValueType.STRING:
+            return [self.take(self.scalars("Q")[0]) for _ in range(count)]
+        return super().values(key, kind, count)
+
+    def typed(self, key: str) -> GGUFValue:
+        if isinstance(value := self.value(key), list):
+            return GGUFValue(value, GGUFValueType.ARRAY, self.last_kind)
+        return GGUFValue(value, self.last_kind)
+
+
+def read_typed_metadata(path: Path, file: BinaryIO) -> dict[str, GGUFValue]:
+    """Of a file that `read_header` has taken, as the `gguf` package's writer takes it."""
+    file.seek(0)
+    parser = _Copier(path, file)
+    parser.check_start()
+    return parser.entries(parser.scalars("Q", 2)[1], parser.typed)
 
 
 def read_header(path: Path, file: BinaryIO) -> Header:

@@ -9,6 +9,7 @@ from torchqkern.hf import _attention  # noqa: F401  (registers its functions)
 from torchqkern.hf._cache import QuantCache
 from torchqkern.hf.decoder.optimize import optimize_
 from torchqkern.hf.gguf.load import load_gguf, load_gguf_tokenizer
+from torchqkern.hf.gguf.save import save_gguf, save_gguf_adapter
 from torchqkern.hf.quantizer.quantizer import TorchqkernConfig, mark_quantized_
 
 __all__ = [
@@ -18,4 +19,6 @@ __all__ = [
     "load_gguf_tokenizer",
     "mark_quantized_",
     "optimize_",
+    "save_gguf",
+    "save_gguf_adapter",
 ]

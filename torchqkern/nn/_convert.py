@@ -21,6 +21,7 @@ Filter = Callable[[nn.Module, str], bool]
 Outcome = tuple[str | None, str]  # a format, or None for floating point, and a note
 Commit = Callable[[], None]
 
+MIX = "_quantized_as"  # a model's attribute: the name of the mix that it was given
 _FILTERED, _ALREADY = "left out by the filter", "already quantized"
 _QUANTIZED_CLASS: dict[type, type] = {nn.Linear: QuantLinear, nn.Embedding: QuantEmbedding}
 # What models call the layers beside their `experts` that decide how much each expert counts.

@@ -28,6 +28,8 @@ from torchqkern.nn import _hf_experts
 from torchqkern.nn._convert import formats_of, hold
 from torchqkern.nn._module import become
 
+ORIGIN = "_gguf_origin"  # a model's attribute: the path and version of its file, for save_gguf
+
 
 def _compute_buffers(model: PreTrainedModel, device: torch.device) -> None:
     """Such as RoPE's frequencies. The parameters must still be on the meta device."""
@@ -209,5 +211,6 @@ def load_model(
     for option, value in sampling_options(file).items():
         setattr(model.generation_config, option, value)
     _long_rope.follow(model)
+    vars(model)[ORIGIN] = str(file.path.absolute()), file.version
     loader.warn_of_expansion()
     return model.eval()

@@ -4,6 +4,8 @@ import math
 import warnings
 from typing import Any
 
+from gguf import GGUFValue, GGUFValueType
+
 from torchqkern._gguf import GgufFile
 
 _PREFIX = "general.sampling."
@@ -51,3 +53,13 @@ def sampling_options(file: GgufFile) -> dict[str, Any]:
     if options.get("temperature", 1) <= 0:
         return {k: v for k, v in options.items() if k not in _OF_A_DRAW} | {"do_sample": False}
     return options | {"do_sample": True} if options.keys() & _OF_A_DRAW else options
+
+
+def sampling_keys(generation: Any) -> dict[str, Any]:
+    """The inverse of `sampling_options`."""
+    return {
+        _PREFIX + key: GGUFValue(value, GGUFValueType.INT32) if kind is int else float(value)
+        for key, (option, kind, _, _) in _OPTIONS.items()
+        if (value := getattr(generation, option, None)) is not None
+        and (generation.do_sample or option not in _OF_A_DRAW)
+    }

@@ -1,14 +1,13 @@
 """Finds where each parameter of a transformers model lies in a GGUF file, reading no weights."""
 
-import re
 from dataclasses import dataclass, replace
 
-import gguf
 from gguf import GGMLQuantizationType
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from torchqkern._architectures import ARCHITECTURES, READERS
+from torchqkern._architectures import READERS
+from torchqkern._architectures.names import Name, Names
 from torchqkern._architectures.transforms import Transform
 from torchqkern._formats import lookup
 from torchqkern._gguf.file import can_decode, has_kernel
@@ -16,52 +15,6 @@ from torchqkern._gguf.settings import Settings
 from torchqkern.nn import _hf_experts
 
 _QKV = ("attn_q", "attn_k", "attn_v")
-_PARAMETER = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*?)(?:\.(weight|bias))?")
-# By how a parameter's path ends: the stacks that make it, and their suffix.
-_EXPERTS = {
-    "experts.gate_up_proj": (("ffn_gate_exps", "ffn_up_exps"), "weight"),
-    "experts.gate_up_proj_bias": (("ffn_gate_exps", "ffn_up_exps"), "bias"),
-    "experts.down_proj_bias": (("ffn_down_exps",), "bias"),
-}
-
-
-@dataclass(frozen=True)
-class Name:
-    """A tensor's, in a GGUF file: `blk.3.attn_q.weight`."""
-
-    layer: str | None
-    tensor: str
-    suffix: str
-
-    def __str__(self) -> str:
-        return ".".join(
-            filter(None, (self.layer and f"blk.{self.layer}", self.tensor, self.suffix))
-        )
-
-    def beside(self, tensor: str) -> "Name":
-        return Name(self.layer, tensor, self.suffix)
-
-
-class Names:
-    """What llama.cpp's converter calls the parameters of one kind of model."""
-
-    def __init__(self, model_type: str) -> None:
-        self._architecture = architecture = ARCHITECTURES[model_type]
-        numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-        self._map = gguf.get_tensor_name_map(numbers[architecture.gguf_name], 1)
-
-    def of(self, parameter: str) -> list[Name]:
-        """The tensors that make it, in equal shares of its rows."""
-        layer, path, suffix = _PARAMETER.fullmatch(parameter).groups()  # type: ignore[union-attr]
-        own = self._architecture.tensor_names.get(f"{path}.{suffix}" if suffix else path)
-        if own is not None:
-            return [Name(layer, *own.partition(".")[::2])]
-        for end, (stacks, kind) in _EXPERTS.items():
-            if path.endswith(end):
-                return [Name(layer, stack, kind) for stack in stacks]
-        path = ".".join(self._architecture.renamed.get(part, part) for part in path.split("."))
-        path = f"model.layers.0.{path}" if layer else path
-        return [Name(layer, self._map[path].removeprefix("blk.0."), suffix or "weight")]
 
 
 @dataclass(frozen=True)
@@ -85,7 +38,7 @@ class _Finder:
         self.settings, self.file, self.config = s, s.file, config
         readers = {(reader.gguf_name, reader.model_type): reader for reader in READERS}
         self.architecture = readers[s.architecture, config.model_type]
-        self.names = Names(config.model_type)
+        self.names = Names(self.architecture)
 
     def has(self, name: Name) -> bool:
         return str(name) in self.file.tensors
@@ -156,7 +109,7 @@ class _Finder:
         return [self.source(name, shape)]
 
 
-def _shapes(model: PreTrainedModel) -> dict[str, tuple[int, ...]]:
+def shapes_of(model: PreTrainedModel) -> dict[str, tuple[int, ...]]:
     """Of each parameter and saved buffer. Experts have QuantExperts' layout, as in the file."""
     saved = model.state_dict().keys()
     tensors = [*model.named_parameters(), *(x for x in model.named_buffers() if x[0] in saved)]
@@ -170,7 +123,7 @@ def _shapes(model: PreTrainedModel) -> dict[str, tuple[int, ...]]:
 def find_sources(s: Settings, model: PreTrainedModel) -> dict[str, list[Source]]:
     """For each parameter of a model on the meta device. Raises unless file and model agree."""
     file, finder = s.file, _Finder(s, model.config)
-    sources = {name: finder.find(name, shape) for name, shape in _shapes(model).items()}
+    sources = {name: finder.find(name, shape) for name, shape in shapes_of(model).items()}
     used = {source.name: source.type for parts in sources.values() for source in parts}
     known, unused = used.keys() | s.used_tensors, finder.architecture.unused_tensors
     if extra := [
