@@ -262,11 +262,11 @@ def nvfp4(block: Tensor) -> Parts:
     return _look_up(TWICE_E2M1_VALUES, _bits(codes, 4, 8)), values * (scales != 0x7F) / 2, None
 
 
-def decode(data: Tensor, row_scales: Tensor, format: Format) -> Tensor:
+def decode(data: Tensor, format: Format) -> Tensor:
+    """Less any scales of whole rows."""
     block_bytes = format.row_bytes(format.block)
     blocks = data.unflatten(-1, (data.shape[-1] // block_bytes, block_bytes))
     codes, scales, minimums = _DECODERS[format.name](blocks)
     groups = scales.shape[-1]
     values = scales[..., None] * codes.unflatten(-1, (groups, format.block // groups))
-    values = (values if minimums is None else values - minimums[..., None]).flatten(-3)
-    return values * row_scales[..., None] if format.has_row_scales else values
+    return (values if minimums is None else values - minimums[..., None]).flatten(-3)

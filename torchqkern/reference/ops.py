@@ -36,7 +36,8 @@ def dequantize(
         )
     if spec.is_fpx:
         return fpx.decode(data, scales, spec, in_features).to(dtype)
-    return ggml.decode(data, scales, spec).to(dtype)
+    values = ggml.decode(data, spec)
+    return (values * scales[..., None] if spec.has_row_scales else values).to(dtype)
 
 
 def linear(x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None, format: str) -> Tensor:
