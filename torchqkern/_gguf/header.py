@@ -90,9 +90,22 @@ class _Parser:
         length = int.from_bytes(self.take(_LENGTH_BYTES), "little")
         return self.take(length).decode(errors="replace")
 
+    def strings(self, count: int) -> list[str]:
+        """`string` in one loop, since a vocabulary with its merges has up to a million."""
+        found, read, number = [], self.file.read, int.from_bytes
+        position, limit = self.position, min(self.size, MAX_HEADER_BYTES)
+        for _ in range(count):
+            length = number(read(_LENGTH_BYTES), "little")
+            position += _LENGTH_BYTES + length
+            if position > limit:
+                self.take(position - self.position)  # which raises
+            found.append(read(length).decode("utf-8", "replace"))
+        self.position = position
+        return found
+
     def values(self, key: str, kind: int, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
-            return [self.string() for _ in range(count)]
+            return self.strings(count)
         if kind not in _SCALAR_CODES:
             raise self.damaged(f"{key[:80]!r} has the unknown value type {kind}")
         return list(self.scalars(_SCALAR_CODES[kind], count))

@@ -19,6 +19,12 @@ _WRITE_BOS = "{{ bos_token }}{# the template below leaves it out #}\n"
 
 
 class GgufTokenizer(PreTrainedTokenizerFast):
+    def __init__(self, *args: Any, built: Any = None, **options: Any) -> None:
+        """It keeps `built`, where it would copy a `tokenizer_object` through JSON."""
+        if built is not None:
+            self._tokenizer = built
+        super().__init__(*args, **options)
+
     @property
     def chat_bos(self) -> str | None:
         """As in llama.cpp, a chat's ids begin with BOS if a text's do, whatever the template."""
@@ -58,7 +64,7 @@ def _templates(file: GgufFile) -> str | dict[str, str] | None:
 def load_tokenizer(file: GgufFile) -> PreTrainedTokenizerFast:
     vocabulary = Vocabulary(file)
     return GgufTokenizer(
-        tokenizer_object=build(vocabulary),
+        built=build(vocabulary),
         chat_template=_templates(file),
         clean_up_tokenization_spaces=False,
         add_bos_token=vocabulary.adds["bos"],

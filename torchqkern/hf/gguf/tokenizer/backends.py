@@ -5,6 +5,7 @@ and respells control tokens. Here every token keeps the file's spelling and id, 
 """
 
 import re
+from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -20,16 +21,33 @@ def _exactly(tokens: list[str]) -> str:
     return rf"\A(?:{'|'.join(map(re.escape, tokens))})\z"
 
 
-def _merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
-    merges = []
-    for merge in dict.fromkeys(vocabulary.items("merges", str)):  # a repeat has the first's rank
-        left, _, right = merge.partition(" ")
-        if left not in ids or right not in ids or left + right not in ids:
+def _merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    listed = dict.fromkeys(vocabulary.items("merges", str))  # a repeat has the first's rank
+    return [merge.partition(" ")[::2] for merge in listed]
+
+
+def _bpe(
+    vocabulary: Vocabulary, ids: dict[str, int], merges: list[tuple[str, str]], **options: Any
+) -> Tokenizer:
+    """The library looks up the tokens of each merge, so they are looked up here only if it fails.
+
+    It would panic at a merge that is longer than every token.
+    """
+    longest = max(map(len, map(str.encode, ids)))
+    failure: Exception | None = None
+    if max(map(len, map(str.encode, map("".join, merges))), default=0) <= longest:
+        try:
+            return Tokenizer(models.BPE(ids, merges, **options))
+        except Exception as error:  # it has no class of its own
+            failure = error
+    for left, right in merges:
+        if not ids.keys() >= {left, right, left + right}:
+            merge = f"{left} {right}".removesuffix(" ")
             raise vocabulary.file.inconsistent(
                 f"its vocabulary makes no tokenizer: it lacks a token of the merge {merge!r:.60}"
             )
-        merges.append((left, right))
-    return merges
+    assert failure is not None
+    raise failure
 
 
 def _cuts(words: WordRule) -> list[pre_tokenizers.PreTokenizer]:
@@ -39,8 +57,7 @@ def _cuts(words: WordRule) -> list[pre_tokenizers.PreTokenizer]:
 def _byte_level(
     vocabulary: Vocabulary, ids: dict[str, int], whole: list[str], words: WordRule
 ) -> Tokenizer:
-    merges = _merges(vocabulary, ids)
-    backend = Tokenizer(models.BPE(ids, merges, ignore_merges=words.whole_words))
+    backend = _bpe(vocabulary, ids, _merges(vocabulary), ignore_merges=words.whole_words)
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*_cuts(words), to_bytes])
     # ByteLevel reads any token as bytes if it can, as it can the "é" of a user's "<café>".
@@ -70,7 +87,8 @@ def _character_level(
     vocabulary: Vocabulary, ids: dict[str, int], whole: list[str], words: WordRule
 ) -> Tokenizer:
     """Gemma 4's: SentencePiece's spelling, with a list of merges in place of scores."""
-    merges = [m for m in _merges(vocabulary, ids) if ids["".join(m)] not in vocabulary.controls]
+    controls = {vocabulary.tokens[index] for index in vocabulary.controls}
+    merges = [merge for merge in _merges(vocabulary) if "".join(merge) not in controls]
     backend = _of_characters(vocabulary, ids, whole, merges, prefix=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence(_cuts(words))
     return backend
@@ -85,7 +103,7 @@ def _of_characters(
 ) -> Tokenizer:
     """A space is spelled as U+2581, and a character with no token as its bytes, such as <0xE2>."""
     options = {"unk_token": vocabulary.roles["unk"], "fuse_unk": True, "byte_fallback": True}
-    backend = Tokenizer(models.BPE(ids, merges, **options))
+    backend = _bpe(vocabulary, ids, merges, **options)
     steps = [normalizers.Prepend(_SPACE)] * prefix + [normalizers.Replace(" ", _SPACE)]
     backend.normalizer = normalizers.Sequence(steps)
     space: str | Regex = _SPACE
