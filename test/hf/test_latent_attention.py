@@ -49,6 +49,19 @@ def test_a_quantized_cache_holds_one_compressed_head(pair):
     assert (keys.shape, values.shape, keys.format) == ((2, 1, 10, 72), (2, 1, 10, 64), "q8_0")
 
 
+@pytest.mark.parametrize("model_type", LATENTS)
+def test_with_the_same_experts_q8_0_costs_what_it_does_in_other_families(model_type):
+    """Random routers have near ties, and one other expert moves the logits by several percent."""
+    model = latent_model(model_type)
+    optimize_(model)
+    experts, routes = model.model.layers[1].mlp.experts, []
+    with experts.register_forward_pre_hook(lambda _, given: routes.append(given[1:])):
+        expected = logits(model, exact_cache(model))
+    experts.register_forward_pre_hook(lambda _, given: (given[0], *routes.pop(0)))
+    error = (logits(model, QuantCache(model.config)) - expected).norm() / expected.norm()
+    assert 0 < error < 0.025 and not routes
+
+
 def test_it_reloads(pair, tmp_path):
     stock, model = pair()
     model.save_pretrained(tmp_path / "saved")
