@@ -40,6 +40,8 @@ def sound_calls():
     pools, balance = (random_canonical("q8_0", 2, 2, 5, 32)[0], cache[1]), torch.ones(3, 2, 16)
     packed, scales, *_ = map(list, zip(matrix, weight("q4_0", 40, 64), strict=True))
     gate_up = packed, scales, [None, torch.ones(40)], "fp6_e3m2 q4_0", [40, 40], 64
+    tokens, per_head = torch.ones(2, 3, 24), torch.ones(2, 3, 2)
+    delta = tokens, tokens[..., :8], per_head, per_head, torch.ones(2, 2, 4, 4)
     return [
         ("quantize", torch.ones(4, 64), "q4_0"),
         ("pack", torch.ones(4, 36, dtype=torch.uint8), "q4_0", 64),
@@ -86,6 +88,8 @@ def sound_calls():
         ("route", x, x[0], 1e-5, 0.0, torch.ones(5, 64).half(), 2, True, x[:1]),
         ("fused_linear", x, *gate_up, x[0], 1e-5, 1.0, "silu", x[:, :40], 0.5, None),
         ("fused_moe_ffn", *ffn, "silu", 1.702, 7.0, None, x, 0.5, x, x[:, 0]),
+        ("causal_conv", tokens, torch.ones(2, 8, 3), torch.ones(8, 1, 3), x[0, :8], True, True),
+        ("gated_delta", *delta, x[0, :2], x[0, :2].half(), x[0, :4], 1e-5),
     ]
 
 

@@ -54,6 +54,10 @@ constexpr const char* kSchemas[] = {
     "Tensor down, Tensor down_scales, str down_format, Tensor? gate_up_bias, Tensor? down_bias, "
     "int intermediate_size, str activation, float alpha, float limit, str? activations, "
     "Tensor? residual, float residual_scale, Tensor? shared, Tensor? shared_weight) -> Tensor",
+    "causal_conv(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, bool silu, bool gated) "
+    "-> Tensor",
+    "gated_delta(Tensor qkv, Tensor gate, Tensor write, Tensor step, Tensor(a!) state, "
+    "Tensor log_rate, Tensor step_bias, Tensor norm_weight, float eps) -> Tensor",
 };
 
 }  // namespace

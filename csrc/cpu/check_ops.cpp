@@ -6,6 +6,7 @@
 #include "common/kv_calls.h"
 #include "common/layer_calls.h"
 #include "common/moe_calls.h"
+#include "common/recurrent_calls.h"
 #include "common/weight_calls.h"
 #include "cpu/binding.h"
 #include "cuda/torch/layout.h"
@@ -51,6 +52,8 @@ STABLE_TORCH_LIBRARY_IMPL(_torchqkern_checks, CompositeExplicitAutograd, m) {
   m.impl("rope", kCheckOnly<check_rope>);
   m.impl("rope_write", kCheckOnly<check_rope_write>);
   m.impl("route", kCheckOnly<check_route>);
+  m.impl("causal_conv", kCheckOnly<check_causal_conv>);
+  m.impl("gated_delta", kCheckOnly<check_gated_delta>);
   m.impl("fused_linear", kCheckOnly<check_fused_linear<Panels>, check_fused_linear<Tiles>>);
   m.impl("fused_moe_ffn", kCheckOnly<check_fused_moe_ffn<Panels>, check_fused_moe_ffn<Tiles>>);
 }

@@ -9,7 +9,13 @@
 #include "cpu/linear/layout.h"
 #include "formats/formats.h"
 
+namespace tq {
+struct Convolution;
+}
+
 namespace tq::cpu {
+
+struct DeltaRun;
 
 // A tile is the panels and tokens whose sums a kernel keeps in registers.
 inline constexpr int kMaxTilePanels = 2;
@@ -107,6 +113,9 @@ struct KernelTable {
   // In place on gates: (tokens, columns), `stride` apart.
   void (*apply_gating)(Gating, float* gates, int64_t stride, const float* ups, int64_t ups_stride,
                        int tokens, int columns);
+  // Of up to kConvChannels channels, from `first` on.
+  void (*convolve)(const Convolution&, int64_t sequence, int first, int count);
+  void (*delta_rule)(DeltaRun&, float* state);
   void (*add_scaled)(const float* x, float scale, int64_t count, float* total);
   // out: (rows,) = matrix: (rows, columns) times x: (columns,)
   void (*dot_rows)(const float* x, const void* matrix, DType dtype, int64_t rows, int64_t columns,

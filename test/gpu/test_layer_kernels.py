@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
+import test_recurrent_ops as recurrent
 import torch
 from attentions import Decoding
 from simt.launches import Launch
@@ -15,10 +16,10 @@ ops = torch.ops.torchqkern
 
 
 @every_dtype
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", SOUND | recurrent.SOUND)
 def test_each_op_is_one_launch_that_starts_early(emulator, name, dtype):
     for tokens in (1, 8):
-        arguments = SOUND[name](dtype, tokens)
+        arguments = (SOUND | recurrent.SOUND)[name](dtype, tokens)
         with emulator.launches() as launches:
             getattr(ops, name)(*arguments)
         assert launches == [Launch(name, "early")]

@@ -16,6 +16,7 @@ from matmuls import Experts, Matmul, is_within, one_per_engine
 from simt.emulator import emulated
 from support import assert_same
 from test_layer_ops import route_arguments
+from test_recurrent_ops import delta_arguments, outcome
 
 from tools.native_build import CSRC
 from torchqkern import reference
@@ -67,6 +68,18 @@ class Route:
         return all(torch.allclose(*pair, atol=1e-4) for pair in pairs)
 
 
+class Delta:
+    def __init__(self, gpu):
+        self.gpu, self.arguments = gpu, delta_arguments(torch.float32, 17, 8, 20, 1, batch=1)
+
+    def run(self, plan):
+        return outcome(self.gpu, "gated_delta", self.arguments)
+
+    def is_right(self, results):
+        pairs = zip(results, outcome(reference, "gated_delta", self.arguments), strict=True)
+        return all(torch.allclose(*pair, atol=1e-4) for pair in pairs)
+
+
 def kernels(emulator, card):
     """(case, plan) for each kernel of the card that has a barrier, and each way through it."""
     emulator.use(card)
@@ -82,6 +95,7 @@ def kernels(emulator, card):
     yield Experts(emulator, "q4_0", tokens=90, experts=40, rows=16, columns=32), None
     yield Hadamard(emulator), None
     yield Route(emulator), None
+    yield Delta(emulator), None
     yield Decoding(emulator, [260], 256, torch.float32, rotation=256, capacity=260), None
     yield Attention(emulator, 8, 70, 32, torch.float32), tilings(emulator, 576, "fma")[0]
     yield Decoding(emulator, [260], 64, torch.float16, capacity=260), None

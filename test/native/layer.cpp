@@ -1,6 +1,7 @@
 // The steps of a decoder layer and the embedding's look-up, against plain float64 code.
 #include <numeric>
 
+#include "cpu/layer/recurrent.h"
 #include "cpu/layer/steps.h"
 #include "fixtures.h"
 #include "suites.h"
@@ -105,6 +106,71 @@ void check_route(int64_t tokens, int64_t experts, int64_t top_k, bool renormaliz
   require(ids == expected_ids, "the wrong experts were chosen");
 }
 
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+void check_convolution(int64_t length, int channels, int taps, DType dtype) {
+  begin_case("causal_conv", {length, channels, taps, int64_t(dtype)});
+  const Floats x = Floats::random(dtype, length * channels);
+  const Floats weight = Floats::random(dtype, channels * taps);
+  const Floats state = Floats::random(dtype, channels * taps);
+  const Doubles inputs = x.values(), weights = weight.values();
+  Doubles window = state.values(), expected;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    double* own = &window[i % channels * taps];
+    *std::shift_left(own, own + taps, 1) = inputs[i];
+    const double sum = std::inner_product(own, own + taps, &weights[i % channels * taps], 0.0);
+    expected.push_back(sum * sigmoid(sum));
+  }
+  check_output(expected, dtype, false, [&](const Machine& machine, void* y) {
+    Floats moved = state;
+    const TokenRows rows{x.data(), 0, channels};
+    causal_conv(machine, {rows, moved.data(), weight.data(), nullptr, y, dtype, 1, length, channels,
+                          taps, true, false});
+    require(moved.values() == window, "the state is not the latest inputs");
+  });
+}
+
+// One head. Its rate and its step's bias are one number, as are each token's write and step.
+void check_delta(int64_t length, int key_dim, int value_dim, DType dtype) {
+  begin_case("gated_delta", {length, key_dim, value_dim, int64_t(dtype)});
+  const int width = 2 * key_dim + value_dim;
+  const Floats qkv = Floats::random(dtype, length * width), step = Floats::random(dtype, length);
+  const Floats gate = Floats::random(dtype, length * value_dim), rate = Floats::random(dtype, 1);
+  const Floats state = Floats::random(DType::f32, key_dim * value_dim);
+  const Norm norm = random_norm(value_dim);
+  const Doubles inputs = qkv.values(), steps = step.values();
+  const double log_rate = rate.values()[0];
+  const auto size = [&](const double* x) {
+    return std::sqrt(std::inner_product(x, x + key_dim, x, 1e-6));
+  };
+  Doubles memory = state.values(), expected(length * value_dim);
+  for (int64_t t = 0; t < length; ++t) {
+    const double *q = &inputs[t * width], *k = q + key_dim, *v = k + key_dim;
+    const double decay = std::pow(sigmoid(-steps[t] - log_rate), std::exp(log_rate));
+    const double key_size = size(k), query_size = size(q) * std::sqrt(key_dim);
+    for (int j = 0; j < value_dim; ++j) {
+      double change = v[j];
+      for (int i = 0; i < key_dim; ++i) {
+        change -= k[i] / key_size * (memory[i * value_dim + j] *= decay);
+      }
+      for (int i = 0; i < key_dim; ++i) {
+        memory[i * value_dim + j] += k[i] / key_size * change * sigmoid(steps[t]);
+        expected[t * value_dim + j] += q[i] / query_size * memory[i * value_dim + j];
+      }
+    }
+  }
+  normalize(norm, expected);
+  for (size_t i = 0; const double z : gate.values()) expected[i++] *= z * sigmoid(z);
+  check_output(expected, dtype, false, [&](const Machine& machine, void* y) {
+    Floats moved = state;
+    const TokenRows rows{qkv.data(), 0, width}, gates{gate.data(), 0, value_dim},
+        each{step.data(), 0, 1};
+    const FloatVector one{rate.data(), dtype}, weight{norm.weight.data(), DType::f32};
+    gated_delta(machine, {rows, gates, each, each, reinterpret_cast<float*>(moved.data()), one, one,
+                          weight, y, dtype, 1, length, 1, 1, key_dim, value_dim, norm.epsilon});
+  });
+}
+
 // The last row is in a panel of its own, with no other after it.
 void check_look_up(const Format& format) {
   begin_case("look_up_rows " + std::string(format.name), {});
@@ -131,9 +197,12 @@ void run_layer() {
       check_route(tokens, 11, 3, true, dtype);
       check_route(tokens, 8, 2, false, dtype);
       check_route(tokens, 1, 1, true, dtype);
+      for (const int taps : {3, 4, kMaxTaps}) check_convolution(tokens, 131, taps, dtype);
+      check_delta(4 * tokens, 5, 53, dtype);
     }
   }
   check_add_and_norm(17, 1000, DType::bf16);  // enough for two threads
+  check_delta(1, kMaxStateSide, kMaxStateSide, DType::f32);
   for_each_cpu_format(check_look_up);
 }
 

@@ -21,7 +21,7 @@ def _has_simde():
 
 DRIVERS = ["isa", "linear/linear", "linear/multiplier", "linear/repack", "moe/moe", "moe/routing"]
 DRIVERS += ["attention/attention", "attention/kernel_table", "attention/kv_rows", "layer/steps"]
-DRIVERS += ["quantize/fpx", "quantize/quantizer"]
+DRIVERS += ["quantize/fpx", "quantize/quantizer", "layer/recurrent"]
 HARNESS = ["harness", "attention", "layer"]
 SUITES = ["linear", "moe", "attention", "kv_rows", "layer"]
 NO_INLINING = ["-O0", "-Dalways_inline=unused"]  # SIMDe needs the name of some attribute there

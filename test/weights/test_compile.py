@@ -85,9 +85,9 @@ def samples(format, device, k=256):
 
 def test_every_op_has_a_sample():
     names = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("torchqkern::")}
-    # test_fused.py and test_layer_ops.py run opcheck on the first, and test/gpu has the others.
+    # test/ops runs opcheck on the public ones, and test/gpu has the others.
     elsewhere = {"fused_linear", "fused_moe_ffn", "add_norm", "rope", "rope_write", "route"}
-    elsewhere |= {"_moe_ffn_on_host", *CUDA_OPS}
+    elsewhere |= {"causal_conv", "gated_delta", "_moe_ffn_on_host", *CUDA_OPS}
     expected = samples("q4_0", torch.device("cpu")).keys() | elsewhere
     assert names == {f"torchqkern::{name}" for name in expected}
 

@@ -176,3 +176,13 @@ def _route(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     ids, weights = (x.new_empty((x.shape[0], top_k), dtype=t) for t in (torch.int32, torch.float32))
     shared = _if(shared_gate is not None, weights.new_empty(x.shape[0]))
     return x.new_empty(x.shape), ids, weights, shared
+
+
+@_fake("causal_conv")
+def _causal_conv(x: Tensor, state: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:2], state.shape[1]))
+
+
+@_fake("gated_delta")
+def _gated_delta(qkv: Tensor, gate: Tensor, *_: Any) -> Tensor:
+    return qkv.new_empty(gate.shape)

@@ -16,6 +16,9 @@ from torchqkern._backends.schemas import checks
 from torchqkern._ops import attention, autograd, fakes
 from torchqkern._ops.library import LIBRARY
 from torchqkern.reference import layer as reference
+from torchqkern.reference import recurrent
+
+MAX_TAPS, MAX_STATE_SIDE = 8, 128  # as in csrc/common/recurrent.h
 
 
 def _turned(x: Tensor, pool: Tensor, format: str, rotation: int) -> Tensor:
@@ -53,3 +56,5 @@ add_norm = register("add_norm", partial(reference.add_norm, wide=torch.float32))
 rope = register("rope", partial(reference.rope, wide=torch.float32))
 rope_write = register("rope_write", _rope_write)
 route = register("route", partial(reference.route, wide=torch.float32))
+causal_conv = register("causal_conv", partial(recurrent.causal_conv, wide=torch.float32))
+gated_delta = register("gated_delta", partial(recurrent.gated_delta, wide=torch.float32))

@@ -9,14 +9,17 @@ from torchqkern.reference.fused import fused_linear, fused_moe_ffn
 from torchqkern.reference.layer import add_norm, rope, route, rows_to_store
 from torchqkern.reference.moe import moe_ffn, moe_matmul
 from torchqkern.reference.ops import dequantize, embedding, linear, quantize
+from torchqkern.reference.recurrent import causal_conv, gated_delta
 
 __all__ = [
     "add_norm",
     "attention",
+    "causal_conv",
     "dequantize",
     "embedding",
     "fused_linear",
     "fused_moe_ffn",
+    "gated_delta",
     "hadamard",
     "kv_read",
     "linear",

@@ -1,6 +1,8 @@
 // This instruction set's kernel table.
 #include "cpu/kernel_table.h"
 #include "cpu/kernels/convert.h"
+#include "cpu/layer/kernels/convolution.h"
+#include "cpu/layer/kernels/delta_rule.h"
 #include "cpu/layer/kernels/dots.h"
 #include "cpu/moe/kernels/gating.h"
 #include "cpu/quantize/kernels/encode_blocks.h"
@@ -30,6 +32,8 @@ extern constinit const cpu::KernelTable kKernelTable{
     .to_floats = to_floats,
     .finish = finish,
     .apply_gating = apply_gating,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .add_scaled = add_scaled,
     .dot_rows = dot_rows,
     .encode_blocks = encode_blocks,

@@ -2,6 +2,7 @@
 // start early, and none waits.
 #pragma once
 
+#include "common/recurrent.h"
 #include "cuda/attention/ops.h"
 
 namespace tq::cuda::layer {
@@ -88,5 +89,8 @@ void route(const Queue& queue, Scratch& scratch, const Route& problem);
 // The end of `route`, from logits (tokens, experts) and the shared gate's (tokens,).
 void choose(const Queue& queue, const Choice& choice, const float* logits,
             const float* shared_logits);
+
+void causal_conv(const Queue& queue, const Convolution& problem);
+void gated_delta(const Queue& queue, const GatedDelta& problem);
 
 }  // namespace tq::cuda::layer

@@ -5,15 +5,12 @@
 // a token's blocks chooses, in one warp.
 #include "cuda/arrival.cuh"
 #include "cuda/layer/norm.cuh"
+#include "cuda/layer/sigmoid.cuh"
 
 namespace tq::cuda::layer {
 namespace {
 
 constexpr int kMostTokens = 32, kBlockRows = 4, kMostThreads = 512;
-constexpr float kLog2E = 1.44269504f;
-
-__device__ float exponential(float x) { return ptx::fast_exp2(x * kLog2E); }
-__device__ float sigmoid(float x) { return ptx::fast_reciprocal(1 + exponential(-x)); }
 
 // An expert as one integer, which is larger for a larger logit and, among equals, for a lower id.
 // All differ, even if logits are NaN, and none has all or none of its bits set.

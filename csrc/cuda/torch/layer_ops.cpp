@@ -1,5 +1,6 @@
-// The CUDA bindings of add_norm, rope, rope_write and route.
+// The CUDA bindings of the ops between a layer's products.
 #include "common/layer_calls.h"
+#include "common/recurrent_calls.h"
 #include "cuda/layer/ops.h"
 #include "cuda/torch/binding.h"
 #include "cuda/torch/cache.h"
@@ -150,6 +151,14 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> run_route(const RouteCall& call) {
   return {normed, ids, weights, shared};
 }
 
+template <class Call, auto Run>
+Tensor run_recurrent(const Call& call) {
+  Workspace space(call.state);
+  const Tensor y = space.result(call.result_shape(), call.result_type());
+  Run(space.queue(), call.problem(space, y));
+  return y;
+}
+
 }  // namespace
 
 TQ_CUDA_KERNELS(m) {
@@ -157,6 +166,8 @@ TQ_CUDA_KERNELS(m) {
   m.impl("rope", kBoxed<check_rope, run_rope>);
   m.impl("rope_write", kBoxed<check_rope_write, run_rope_write>);
   m.impl("route", kBoxed<check_route, run_route>);
+  m.impl("causal_conv", kBoxed<check_causal_conv, run_recurrent<CausalConvCall, causal_conv>>);
+  m.impl("gated_delta", kBoxed<check_gated_delta, run_recurrent<GatedDeltaCall, gated_delta>>);
 }
 
 }  // namespace tq::cuda::layer

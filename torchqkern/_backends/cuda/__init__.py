@@ -22,6 +22,8 @@ _OPS_WITHOUT_A_WEIGHT = (
     "rope",
     "rope_write",
     "route",
+    "causal_conv",
+    "gated_delta",
 )
 
 

@@ -89,4 +89,32 @@ def route(format: str, device: torch.device) -> Cases:
         yield from _compare("route", f"{tokens} tokens, {experts} experts", device, *arguments)
 
 
-CHECKS = {"add_norm": add_norm, "rope": rope, "route": route}  # those for each dtype
+def _compare_states(name: str, case: str, device: torch.device, at: int, *arguments: Any) -> Cases:
+    """For an op that gives one result, and moves the state among its arguments."""
+    own = _moved(device, *arguments)
+    own[at] = own[at].clone()
+    result, expected = getattr(ops, name)(*own), getattr(reference, name)(*arguments)
+    yield case, relative_error(result, expected), error_bound(result.dtype, "float")
+    error = relative_error(own[at], arguments[at])
+    yield f"{case}, the state", error, error_bound(own[at].dtype, "float")
+
+
+def causal_conv(format: str, device: torch.device) -> Cases:
+    for length, taps, gated in [(1, 4, False), (2, 3, True), (19, 4, False)]:
+        shapes = (2, length, 141 * (3 if gated else 1)), (2, 141, taps), (141, 1, taps), (141,)
+        arguments = *_randn(KV_DTYPES[format], *shapes), not gated, gated
+        yield from _compare_states("causal_conv", f"{length} tokens", device, 1, *arguments)
+
+
+def gated_delta(format: str, device: torch.device) -> Cases:
+    for length, key_dim, value_dim in [(1, 128, 128), (35, 20, 43)]:
+        widths = 2 * (key_dim + value_dim), 2 * value_dim, 2, 2
+        shapes = *((1, length, width) for width in widths), (2,), (2,), (value_dim,)
+        *rows, log_rate, step_bias, weight = _randn(KV_DTYPES[format], *shapes)
+        (state,) = _randn(torch.float32, (1, 2, key_dim, value_dim))
+        arguments = *rows, state, log_rate - 2, step_bias, weight, 1e-3
+        yield from _compare_states("gated_delta", f"{length} tokens", device, 4, *arguments)
+
+
+# Those for each dtype.
+CHECKS = {check.__name__: check for check in (add_norm, rope, route, causal_conv, gated_delta)}
