@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from gguf_files import MODELS, small_model
+from hybrid_files import hybrid_model
 from simt.emulator import emulated
 
 import torchqkern as tq
@@ -23,9 +24,9 @@ def emulator():
         yield emulated("H100")
 
 
-def pair(model_type, emulator, dtype, **options):
+def pair(model_type, emulator, dtype, make=small_model, **options):
     """Stock layers in FP32, and fused ones with weights in CUDA's layout."""
-    fast = small_model(model_type, head_dim=32, num_hidden_layers=2, **options).to(dtype)
+    fast = make(model_type, head_dim=32, num_hidden_layers=2, **options).to(dtype)
     stock = copy.deepcopy(fast)
     tq.quantize_(stock, "q8_0")
     with emulator.running():
@@ -80,3 +81,28 @@ def test_the_launches_of_a_layer(model_type, format, emulator, recordings, monke
     for layer in layers:
         assert {launch.kind for launch in layer} == {"early"}, layer
         assert len(layer) <= (11 if model_type in MIXTURES else 8), layer
+
+
+@pytest.mark.parametrize(("model_type", "ops"), [("qwen3_5_text", 7), ("lfm2", 5)])
+def test_a_recurrent_layer_is_a_few_launches_and_replays(model_type, ops, emulator, recordings):
+    stock, fast = pair(model_type, emulator, torch.float16, hybrid_model)
+    cache, ids = armed_cache(fast, "f16"), IDS[:1, :6]
+    with emulator.running():
+        parts = [fast(part, cache=cache).logits for part in ids.split([3, 1, 1, 1], 1)]
+    assert relative_error(torch.cat(parts, 1), stock(ids).logits) < 6e-3
+    assert (len(recordings), recordings.replays) == (1, 3)
+    x = torch.randn(1, 1, 64).half()
+    with emulator.launches() as launches:
+        fast.model.layers[0](x, position_embeddings=None, cache=cache)
+    # torch's own counts the cache's tokens.
+    assert sorted(launch.kind for launch in launches) == ["early"] * ops + ["torch"], launches
+
+
+def test_llama4_is_replayed_past_its_chunk(emulator, recordings):
+    options = {"layer_types": ["chunked_attention", "full_attention"], "no_rope_layers": [1, 0]}
+    stock, fast = pair("llama4_text", emulator, torch.float32, floor_scale=2, **options)
+    cache, ids = armed_cache(fast, "f32"), IDS[:1, :6]
+    with emulator.running():
+        parts = [fast(part, cache=cache).logits for part in ids.split([3, 1, 1, 1], 1)]
+    assert relative_error(torch.cat(parts, 1), stock(ids).logits) < 2e-5
+    assert (len(recordings), recordings.replays) == (1, 2)

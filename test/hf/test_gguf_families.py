@@ -1,5 +1,6 @@
 """Each of gguf_files.FAMILIES, from its file to its logits and tokens, on every kind of layer."""
 
+import copy
 import functools
 
 import pytest
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import torchqkern as tq
 from torchqkern.hf import QuantCache, TorchqkernConfig, load_gguf, optimize_
+from torchqkern.hf._generate import speed_up_generate
 from torchqkern.hf.decoder import forward
 from torchqkern.hf.decoder.composed import ComposedLayer
 from torchqkern.hf.decoder.native import NativeLayer
@@ -28,7 +30,7 @@ CASES["gemma4_moe"] = (
     | {"hidden_size_per_layer_input": 0},
 )
 # The layers that run as transformers has them. Gemma 4's do so only at several tokens.
-STOCK = {"gemma4_shared": {2, 3}, "llama4_text": {0, 1, 2, 3}}
+STOCK = {"gemma4_shared": {2, 3}}
 each_case = pytest.mark.parametrize("case", CASES)
 
 
@@ -101,12 +103,12 @@ def test_logits_are_the_models_own(case, kind, written, monkeypatch):
     assert kind is None or stock == STOCK.get(case, set())
     stock.clear()
     model(TOKENS[:, :1])
-    assert bool(stock) == (kind is None or case == "llama4_text")
+    assert bool(stock) == (kind is None)
 
 
 @pytest.mark.parametrize(
     ("case", "format"),
-    [(case, "f32") for case in CASES if case != "llama4_text"]
+    [(case, "f32") for case in CASES]
     + [(case, "q8_0") for case in ("ministral3", "gpt_oss", "gemma4_shared")],
 )
 def test_a_replayed_step_is_the_stock_one(case, format, written, recordings):
@@ -133,7 +135,7 @@ def test_it_runs_in_bf16_and_is_saved_quantized(case, written, tmp_path):
     assert (logits - expected).norm(dim=-1).median() < 0.1 * expected.norm(dim=-1).median()
     model.save_pretrained(tmp_path)
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert {layer.fused for layer in optimize_(reloaded).layers} == {case != "llama4_text"}
+    assert {layer.fused for layer in optimize_(reloaded).layers} == {True}
     assert formats(reloaded) == formats(model)
     assert torch.equal(reloaded(TOKENS).logits, logits)
 
@@ -243,13 +245,34 @@ def test_a_stock_layer_and_a_fused_one_share_keys(hooked, written):
     assert_close(stepwise(model), original(TOKENS).logits)
 
 
-def test_llama4_says_why_it_is_neither_fused_nor_replayed(written, recordings):
+@pytest.mark.parametrize("padding", [0, 3])
+@pytest.mark.parametrize("kind", [None, NativeLayer, ComposedLayer])
+def test_llama4_is_replayed_across_chunks_and_temperatures(
+    kind, padding, written, recordings, monkeypatch
+):
+    monkeypatch.setattr(forward, "kind_for", lambda device: kind)
     original, path, *_ = written("llama4_text")
-    model, options = load_exactly(path), {"min_new_tokens": 6, "max_new_tokens": 6}
-    assert "not fused, since its RoPE" in str(optimize_(model))
-    with pytest.warns(match="without a CUDA graph.*causal masks and sliding windows"):
-        tokens = model.generate(TOKENS[:, :6], **options)
-    assert torch.equal(tokens, original.generate(TOKENS[:, :6], **options))
+    original, model = copy.deepcopy(original), load_exactly(path, optimize=kind is not None)
+    speed_up_generate(model)
+    for each in (original, model):
+        attention = each.model.layers[3].self_attn
+        attention.floor_scale, attention.attn_scale = 3, 0.7
+        each.model.layers[1].feed_forward.router.top_k = 2 if padding else 1
+    mask = (torch.arange(6) >= torch.tensor([[padding], [0]])).long()
+    options = {"min_new_tokens": 10, "max_new_tokens": 10, "pad_token_id": 0}
+    options |= {"attention_mask": mask, "output_logits": True, "return_dict_in_generate": True}
+    got, expected = (m.generate(TOKENS[:, :6], **options).logits for m in (model, original))
+    assert_close(torch.stack(got), torch.stack(expected))
+    assert len(recordings) == 1 and recordings.replays >= 8
+
+
+def test_a_hook_on_llama4s_experts_still_runs(written):
+    original, path, *_ = written("llama4_text")
+    model, shapes = load_exactly(path), []
+    experts = model.model.layers[1].feed_forward.experts
+    experts.register_forward_hook(lambda _, given, result: shapes.append(result.shape))
+    assert_close(model(TOKENS).logits, original(TOKENS).logits)
+    assert shapes == [(4 * TOKENS.numel(), 64)]
 
 
 def test_llama4s_experts_are_quantized_from_floats_too(tmp_path):

@@ -149,8 +149,9 @@ def test_recorded_steps_mix_with_all_else_that_a_cache_does(is_fused, recordings
 
 @torch.no_grad()
 def test_a_mask_that_no_step_can_hold_takes_ordinary_steps(recordings):
+    """With a window of the same size, nothing tells which of the two a mask is."""
     sizes = {"attention_chunk_size": 4, "intermediate_size_mlp": 64, "num_local_experts": 2}
-    model = tiny_model("llama4_text", **sizes)
+    model = tiny_model("llama4_text", sliding_window=4, **sizes)
     model.set_attn_implementation("torchqkern")
     twins = Twins(model)
     with pytest.warns(match="without a CUDA graph, and so more slowly"):

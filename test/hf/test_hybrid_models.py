@@ -19,11 +19,14 @@ from hybrid_files import (
     write_hybrid,
 )
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from torchqkern._architectures.transforms import Decay, TiledColumns, TiledRows
 from torchqkern._backends.cuda.graphs import NotRecordable
 from torchqkern.hf import QuantCache, load_gguf, optimize_
+from torchqkern.hf.decoder import forward
+from torchqkern.hf.decoder.composed import ComposedLayer
+from torchqkern.hf.decoder.native import NativeLayer
 from torchqkern.nn import QuantLinear
 
 pytestmark = pytest.mark.filterwarnings("error:.*(GGUF|gguf|CUDA graph)")
@@ -46,7 +49,7 @@ def test_a_file_gives_its_models_logits(model_type, pair):
     floats = [n for n, m in model.named_modules() if type(m) is torch.nn.Linear]
     assert all(name.endswith("shared_expert_gate") for name in floats)
     recurrent, attending = optimize_(model).layers
-    assert attending.fused and recurrent.fused and "is called as a module" in recurrent.note
+    assert attending.fused and recurrent.fused and "is called as a module" not in recurrent.note
     cache = QuantCache(model.config, "f32", "f32")
     assert_close(logits(model, cache), logits(stock))
     assert cache.get_seq_length() == 10 and type(cache.get_seq_length()) is int
@@ -60,6 +63,64 @@ def test_a_graph_moves_the_state_once_a_token(model_type, beams, pair, recording
     stock, model = pair(model_type)
     assert_generate_alike(model, stock, num_beams=beams, **PADDED)
     assert (len(recordings), recordings.replays) == (1, 5)
+
+
+@pytest.fixture(params=[NativeLayer, ComposedLayer])
+def each_kind(request, monkeypatch):
+    monkeypatch.setattr(forward, "kind_for", lambda device: request.param)
+
+
+def mixer_of(model):
+    layer = model.model.layers[0]
+    return layer.conv if model.config.model_type == "lfm2" else layer.linear_attn
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2"])
+@torch.no_grad()
+def test_the_ops_and_the_module_go_on_from_each_others_states(model_type, each_kind, pair):
+    (stock, model), ran = pair(model_type), []
+    mask, cache, parts = PADDED["attention_mask"], DynamicCache(config=model.config), []
+    for turn, ids in enumerate(IDS.split([2, 3, 2, 1, 1, 1], 1)):
+        hook = mixer_of(model).register_forward_hook(lambda *_: ran.append(True))
+        if turn % 2 == 0:
+            hook.remove()
+        seen = mask[:, : cache.get_seq_length() + ids.shape[1]]
+        with torch.profiler.profile() as trace:
+            parts.append(model(ids, attention_mask=seen, cache=cache).logits)
+        hook.remove()
+        names = {event.name for event in trace.events()}
+        assert ("aten::conv1d" in names) == bool(turn % 2) != ("torchqkern::causal_conv" in names)
+    assert len(ran) == 3 and cache.layers[0].get_seq_length() == 10
+    assert_close(torch.cat(parts, 1)[:, 3:], stock(IDS, **PADDED).logits[:, 3:])
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2"])
+@torch.no_grad()
+def test_tokens_are_taken_back(model_type, each_kind, pair):
+    stock, model = pair(model_type)
+    cache, parts = QuantCache(model.config, "f32", "f32"), []
+    cache.activate_past_recording(recurrent_states_to_keep=3)
+    for kept, wrong in zip(IDS.split([1, 4, 1, 4], 1), (2, 3, 0, 1), strict=True):
+        ids = torch.cat([kept, IDS[:, :wrong]], 1)
+        parts.append(model(ids, cache=cache).logits[:, : kept.shape[1]])
+        cache.crop(-wrong)
+    assert_close(torch.cat(parts, 1), logits(stock))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "reason"),
+    [
+        ("qwen3_5_text", {"linear_key_head_dim": 130}, "its heads have over 128 features"),
+        ("qwen3_5_text", {"hidden_act": "relu"}, "its activation is relu"),
+        ("lfm2", {"conv_L_cache": 9}, "its conv has over 8 taps"),
+        ("lfm2", {"conv_bias": True}, None),
+    ],
+)
+def test_what_no_op_computes_is_named_and_still_right(model_type, options, reason, each_kind):
+    model = hybrid_model(model_type, **options)
+    expected, note = logits(model), optimize_(model).layers[0].note
+    assert (f"as a module, since {reason}" in note) if reason else "as a module" not in note
+    assert_close(logits(model, QuantCache(model.config, "f32", "f32")), expected)
 
 
 def test_a_model_that_changes_between_tokens_keeps_its_state(pair, recordings):

@@ -30,9 +30,11 @@ class Norm:
 class Rope:
     """Turns each head's first features, as many as the model's (cos, sin) have."""
 
-    pairs: Literal["halves"] = "halves"  # feature i turns with feature i + width / 2
+    # Feature i turns with feature i + width / 2; or 2i with 2i + 1, by the model's complex numbers.
+    pairs: Literal["halves", "neighbours"] = "halves"
     per_pair: bool = False  # (cos, sin) have a value for each pair, and not for each feature
     is_used: Name | None = None  # of the attention module, where some layers turn nothing
+    norm: Norm | None = None  # after turning neighbours: of each query and key, with no weight
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ class Attention:
     value_norm: Norm | None = None  # of each head, with no weight
     norms_span_heads: bool = False  # those of queries and keys are each over all heads at once
     rope: Rope = Rope()
-    # Given the module and the positions, a factor for each token's query, if there is any.
-    query_scale: Callable[[Any, Tensor], Tensor | None] | None = None
+    # Given the module, the positions and the cache, a factor for each token's query, if any.
+    query_scale: Callable[[Any, Tensor, Any], Tensor | None] | None = None
     sinks: Name | None = None  # a logit for each head, which only joins the softmax's sum
     index: Name = "layer_idx"  # in the cache
     head_dim: Name = "head_dim"
@@ -104,11 +106,34 @@ class Called:
 
 
 @dataclass(frozen=True)
+class DeltaRule:
+    """gated_delta's weights. Its queries, keys and values are what the convolution gives."""
+
+    state_shape: tuple[Name, Name, Name] = ("num_v_heads", "head_k_dim", "head_v_dim")
+    log_rate: Name = "A_log"
+    step_bias: Name = "dt_bias"
+    norm: Norm = Norm("norm")
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """output(rule(causal_conv(first projection), other projections)), with or without the rule."""
+
+    projections: tuple[Name, ...]  # after the first: the rule's gate, write and step
+    convolution: Name
+    activation: Name | None = None  # a string, for what follows the convolution
+    is_gated: bool = False
+    rule: DeltaRule | None = None
+    output: Name = "out_proj"
+    index: Name = "layer_idx"  # in the cache
+
+
+@dataclass(frozen=True)
 class Mixer:
-    """What a layer has in place of `Attention`. It is called with the layer's own arguments."""
+    """What a layer has in place of `Attention`. As a module, it gets the layer's arguments."""
 
     module: Name
-    what: str  # completes "called as a module, since it is"
+    what: Recurrence | str  # a string completes "called as a module, since it is"
     withheld: tuple[str, ...] = ("position_embeddings", "position_ids")  # of those arguments
     gives_tuple: bool = False  # whose first item is the output
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchqkern._architectures.base import Architecture, Options, Shapes, window
-from torchqkern._architectures.layer import Attention, Layer, Mixer, Mlp, Norm
+from torchqkern._architectures.layer import Attention, Layer, Mixer, Mlp, Norm, Recurrence
 
 if TYPE_CHECKING:
     from torchqkern._gguf.settings import Settings
@@ -18,7 +18,7 @@ _ATTENTION = Attention(
 )
 _MLP = Mlp("feed_forward", ("w1", "w3"), "w2", activation=None)
 _LAYER = Layer(Norm("operator_norm"), _ATTENTION, None, Norm("ffn_norm"), _MLP)
-_RECURRENT = replace(_LAYER, mixer=Mixer("conv", "a convolution"))
+_RECURRENT = replace(_LAYER, mixer=Mixer("conv", Recurrence(("in_proj",), "conv", is_gated=True)))
 
 
 def _kv_heads(s: Settings) -> list[int]:

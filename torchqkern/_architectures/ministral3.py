@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torchqkern._gguf.settings import Settings
 
 
-def _temperature(attention: Any, positions: Tensor) -> Tensor | None:
+def _temperature(attention: Any, positions: Tensor, cache: Any) -> Tensor | None:
     parameters = attention.config.rope_parameters
     if (beta := parameters["llama_4_scaling_beta"]) == 0:
         return None

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchqkern._architectures import rope
 from torchqkern._architectures.base import Architecture, Options, Shapes, has_bias, main_layers
-from torchqkern._architectures.layer import Attention, Layer, Mixer, Mlp, Norm
+from torchqkern._architectures.layer import (
+    Attention,
+    DeltaRule,
+    Layer,
+    Mixer,
+    Mlp,
+    Norm,
+    Recurrence,
+)
 from torchqkern._architectures.transforms import (
     Decay,
     Share,
@@ -30,7 +38,9 @@ LAYER = Layer(
     attention=Attention(query_norm=_norm("q_norm"), key_norm=_norm("k_norm"), is_gated=True),
     before_feed_forward=_norm("post_attention_layernorm"),
 )
-_RECURRENT = replace(LAYER, mixer=Mixer("linear_attn", "a Gated DeltaNet"))
+_PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+_DELTA_NET = Recurrence(_PROJECTIONS, "conv1d", "activation", rule=DeltaRule())
+_RECURRENT = replace(LAYER, mixer=Mixer("linear_attn", _DELTA_NET))
 
 
 def _are_recurrent(s: Settings) -> list[bool]:

@@ -9,7 +9,7 @@ from torchqkern._formats import KV_DTYPES
 from torchqkern.hf import _long_rope
 from torchqkern.hf._attention import NAME
 from torchqkern.hf._cache import QuantCache
-from torchqkern.hf._replay import DecoderForward, Replay, arm
+from torchqkern.hf._replay import DecoderForward, Replay, arm, decoder_of
 from torchqkern.nn._override import Override
 
 _FORMATS = {dtype: format for format, dtype in KV_DTYPES.items()}
@@ -82,6 +82,6 @@ def speed_up_generate(model: Any) -> None:
     """Ignores all but a transformers model that generates."""
     if isinstance(model, GenerationMixin):
         _long_rope.follow(model)
-        if DecoderForward.install(model.get_decoder()) and _CompiledCall.install(model):  # type: ignore[attr-defined]
+        if DecoderForward.install(decoder_of(model)) and _CompiledCall.install(model):
             _IsCompiled.install(model)
         _PrepareCache.install(model)

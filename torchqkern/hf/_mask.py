@@ -85,15 +85,17 @@ def _padding(
     return None if _is_worth_a_look(padding, q_length) and padding.all() else padding
 
 
-def _is_sliding(options: dict[str, Any]) -> bool:
-    """transformers allows the skip only if nothing is laid over a window or a chunk."""
+def _is_sliding(options: dict[str, Any], length: int) -> bool:
+    """A first chunk is a window too. So is a recorded step's, whose plan hides the chunks before.
+
+    transformers allows the skip only if nothing is laid over a window or a chunk.
+    """
     size, config = options.get("local_size"), options.get("config")
-    return (
-        size is not None
-        and options.get("allow_is_causal_skip", False)
-        and size == getattr(config, "sliding_window", None)
-        and size != getattr(config, "attention_chunk_size", None)
-    )
+    if size is None or not options.get("allow_is_causal_skip", False):
+        return False
+    is_window = size == getattr(config, "sliding_window", None)
+    is_chunk = size == getattr(config, "attention_chunk_size", None)
+    return is_window != is_chunk and (is_window or length <= size)
 
 
 def create_mask(
@@ -115,7 +117,7 @@ def create_mask(
         refuse_capture("this model's cache")
     # Not so in a static cache, which has empty rows after the queries.
     are_newest = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
-    if are_newest and (is_causal or _is_sliding(options)):
+    if are_newest and (is_causal or _is_sliding(options, kv_offset + kv_length)):
         window = None if is_causal else options["local_size"]
         pattern = Pattern(
             _padding(attention_mask, q_length, kv_length, kv_offset), "lower_right", window

@@ -26,15 +26,28 @@ def recorder_for(device: torch.device) -> Callable[[Run], tuple[Any, Run]] | Non
     return partial(graphs.record, device=device) if device.type == "cuda" else None
 
 
+def _in_the_newest_chunk(mask: Tensor, size: int) -> Tensor:
+    """mask: (batch, positions), up to the new one. Chunks begin where padding on the left ends."""
+    places = torch.arange(mask.shape[1], device=mask.device)
+    padding = (mask.cumsum(1) == 0).sum(1, keepdim=True)
+    return mask.bool() & (places >= places[-1] - (places[-1] - padding) % size)
+
+
 class _Recording:
     """One graph, with the buffers that it reads. It serves for as long as it `fits`."""
 
     def __init__(
-        self, cache: QuantCache, device: torch.device, is_padded: bool, until: int
+        self, cache: QuantCache, device: torch.device, is_padded: bool, until: int, chunk: Any
     ) -> None:
         self.rows: list[Any] = [layer.rows for layer in cache.quant_layers]
         self.is_padded, undo_to = is_padded, cache.quant_layers[0].undo_to
-        self.steps: list[DecodeStep] = decode_steps(self.rows, is_padded, undo_to, until)
+        # A cache keeps a chunk as a window, and the step's mask then hides the rest of that.
+        chunked = [rows for rows in self.rows if chunk is not None and rows.window == chunk]
+        others = [rows for rows in self.rows if rows not in chunked]
+        self.chunk, self.chunked = chunk, decode_steps(chunked, True, undo_to, until)
+        self.steps: list[DecodeStep] = decode_steps(others, is_padded, undo_to, until)
+        self.steps += self.chunked
+        self.length = torch.empty((), dtype=torch.int64, device=device)
         shape = 2, self.rows[0].pool.blocks, 1
         self.tokens, self.positions = torch.empty(shape, dtype=torch.int64, device=device)
         self.states = cache.states.tensors()
@@ -53,19 +66,24 @@ class _Recording:
 
     def plan(self, tokens: Tensor, mask: Tensor | None, positions: Tensor | None) -> None:
         self.tokens.copy_(tokens)
+        self.length.fill_(length := self.rows[0].length)
         if positions is None:
-            self.positions.fill_(self.rows[0].length)
+            self.positions.fill_(length)
         else:
             self.positions.copy_(positions)
-        if mask is not None and (missing := self.rows[0].length + 1 - mask.shape[1]) > 0:
+        if mask is not None and (missing := length + 1 - mask.shape[1]) > 0:
             mask = F.pad(mask, (0, missing))  # as transformers takes a short one
+        in_chunk = None
+        if self.chunked:
+            seen = tokens.new_ones(1, length + 1) if mask is None else mask[:, : length + 1]
+            in_chunk = _in_the_newest_chunk(seen, self.chunk)
         for step in self.steps:
-            step.plan(mask)
+            step.plan(in_chunk if step in self.chunked else mask)
 
     def run(self, forward: Callable[..., Any], cache: QuantCache) -> Any:
         step_of = {id(rows): step for step in self.steps for rows in step.layers}
         try:
-            cache.position = self.positions[0, 0]
+            cache.position = self.length
             for layer in cache.quant_layers:
                 layer.step = step_of[id(layer.rows)]
             output = forward(self.tokens, position_ids=self.positions, cache=cache, use_cache=True)
@@ -133,7 +151,8 @@ class Replay:
         is_whole = all(layer.rows is not None for layer in cache.quant_layers)
         reason = obstacle(model) if is_whole else "it leaves a layer of the cache unused"
         if (reason := reason or cache.states.obstacle()) is None:
-            recording = _Recording(cache, tokens.device, rest[0] is not None, self.until)
+            chunk = getattr(model.config, "attention_chunk_size", None)
+            recording = _Recording(cache, tokens.device, rest[0] is not None, self.until, chunk)
             recording.plan(tokens, *rest)
             states = [(state, state.clone()) for state in recording.states]
             try:
@@ -201,6 +220,12 @@ class DecoderForward(Override):
             if (output := cache.replay.step(self, cache, *inputs)) is not None:
                 return output
         return self.original(*args, **options)
+
+
+def decoder_of(model: Any) -> Any:
+    """Its stack of layers. For Llama 4, transformers' get_decoder gives the whole model."""
+    decoder = model.get_decoder()
+    return getattr(model, "model", model) if decoder is model else decoder
 
 
 def arm(cache: Any, device: torch.device, until: int = 0) -> bool:

@@ -161,8 +161,9 @@ class ComposedLayer(FusedLayer):
         normed = map(_normalized, map(Tensor.contiguous, parts), self.wide_norms)
         return torch.cat([*normed, value], -1)
 
-    def _step(self, layer: Any, qkv: tuple[Tensor, ...], pattern: Pattern, options: Any) -> Tensor:
+    def _step(self, cache: Any, qkv: tuple[Tensor, ...], pattern: Pattern, options: Any) -> Tensor:
         """One token of each sequence, at the positions that have been planned on the device."""
+        layer = cache.layers[self.index]
         step, rows, (scale, softcap) = layer.step, layer.rows, self.logits
         keys, values, balance = rows.keys, rows.values, balance_of(rows)
         pools, formats = (rows.pool.key_rows, rows.pool.value_rows), (keys.format, values.format)
@@ -172,7 +173,7 @@ class ComposedLayer(FusedLayer):
             *(balance, keys.rotation, values.rotation, has_offsets),
         )
         if self.kind.attention.query_scale is not None:
-            query = self.scaled(query[:, :, None], options)[:, :, 0]
+            query = self.scaled(query[:, :, None], cache, options)[:, :, 0]
         *places, key_mask = step.places
         y = paged_attention(
             *(query, *pools, *formats, *places, self.sinks, scale, softcap),
@@ -186,9 +187,9 @@ class ComposedLayer(FusedLayer):
         layer = cache.layers[self.index] if type(cache) is QuantCache else None
         is_shared = self.kind.attention.shared_kv is not None
         if type(layer) is QuantLayer and layer.step is not None and not is_shared:
-            return self._step(layer, qkv, pattern, options)
+            return self._step(cache, qkv, pattern, options)
         heads = [x.unflatten(0, shape).transpose(1, 2) for x in rope(*qkv, *self.rotation)]
-        heads[0] = self.scaled(heads[0], options)
+        heads[0] = self.scaled(heads[0], cache, options)
         return self.attend(heads, pattern, cache, options).transpose(1, 2).flatten(2).flatten(0, 1)
 
     def _add(self, block: Any, shape: Any, y: Tensor, norms: Any, x: Tensor) -> Tensor:
@@ -201,11 +202,14 @@ class ComposedLayer(FusedLayer):
 
     def run(self, x: Tensor, angles: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
         shape, x = x.shape[:2], x.flatten(0, 1)
-        cos, sin = (each.expand(*shape, -1).flatten(0, 1) for each in angles)
+        cos, sin = (each.expand(*shape, -1).flatten(0, 1) for each in self.angles(angles))
         qkv, gate = self.without_gate(self.qkv(shape, x, self.norms[0], None))
         qkv = self.with_blank_keys(qkv)
         if self.wide_norms:
             qkv = self._widely_normalized(qkv)
+        if self.turns_neighbours:
+            heads = qkv.view(*shape, -1, self.head_dim)[:, :, : sum(self.heads)]
+            heads.copy_(self.turned(heads, angles))
         if self.value_eps is not None:
             value = qkv.unflatten(1, (-1, self.head_dim))[:, -self.heads[1] :]
             value.copy_(self.normalized_values(value))

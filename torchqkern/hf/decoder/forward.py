@@ -87,8 +87,7 @@ class FusedForward(Override):
                 return fused.run_around(hidden_states, options)
             if fused is not None and (not args or fused.kind.finish is not None):
                 mask, angles = options.pop("attention_mask"), options.pop("position_embeddings")
-                angles, cache = fused.angles(*angles), options.pop("cache")
-                y = fused.run(hidden_states, angles, mask.pattern, cache, options)
+                y = fused.run(hidden_states, angles, mask.pattern, options.pop("cache"), options)
                 finish = fused.kind.finish
                 return y if finish is None else finish(layer, y, *args, **options)
             self.fused = None  # which may hold weights that the layer has since given up

@@ -35,7 +35,7 @@ def _own_modules(layer: nn.Module, kind: Layer, read: Reader) -> Iterator[tuple[
     """Those, by name, whose work the fused pass does as if they were of the model's own classes."""
     attention, block = kind.attention, kind.feed_forward
     router = block.router if isinstance(block, Mixture) else None
-    head_norms = attention.query_norm, attention.key_norm, attention.value_norm
+    head_norms = attention.query_norm, attention.key_norm, attention.value_norm, attention.rope.norm
     inner: dict[Any, Any] = {attention: head_norms, block: [router]}
     fused_block = None if isinstance(block, Called) else block
     for part in filter(None, (*_norms(kind), None if kind.mixer else attention, fused_block)):
@@ -86,7 +86,7 @@ class FusedLayer:
         raise NotImplementedError
 
     def run(self, x: Tensor, angles: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
-        """x: (batch, length, hidden); `angles` is RoPE's (cos, sin)."""
+        """x: (batch, length, hidden); `angles` is the model's position_embeddings."""
         raise NotImplementedError
 
     def is_current(self, layer: nn.Module) -> bool:
@@ -118,7 +118,6 @@ class FusedLayer:
     def _read_mixer(self, layer: nn.Module, kind: Mixer) -> None:
         self.mixer = self.read.child(layer, kind.module)
         self.config = next(vars(m)["config"] for m in layer.modules() if "config" in vars(m))
-        self.notes.append(f"{kind.module} is called as a module, since it is {kind.what}")
 
     def _read_attention(self, layer: nn.Module) -> None:
         read, kind = self.read, self.kind.attention
@@ -141,11 +140,18 @@ class FusedLayer:
         ]
         self.head_norms: list[Any] = [None, None] if kind.norms_span_heads else norms
         self.wide_norms: list[Any] = norms if kind.norms_span_heads else []
-        self.value_eps: float | None = None
-        if (norm := kind.value_norm) is not None:
-            if read(module := read(attention, norm.module), "weight") is not None:
-                raise NotFused(f"its {norm.module} has a weight")
-            self.value_eps = read(module, norm.eps)
+        self.value_eps, self.turned_eps = map(self._weightless, (kind.value_norm, kind.rope.norm))
+        self.turns_neighbours = kind.rope.pairs == "neighbours" and bool(
+            self.turns or kind.rope.norm
+        )
+
+    def _weightless(self, norm: Norm | None) -> float | None:
+        """The epsilon of such a norm of attention's."""
+        if norm is None:
+            return None
+        if self.read(module := self.read(self.attention, norm.module), "weight") is not None:
+            raise NotFused(f"its {norm.module} has a weight")
+        return self.read(module, norm.eps)  # type: ignore[no-any-return]
 
     def _check_skipped(self, layer: nn.Module) -> None:
         """No module that goes uncalled may have a hook, or add noise."""
@@ -199,13 +205,26 @@ class FusedLayer:
         query, gate = qkv[..., :width].unflatten(-1, (-1, 2, self.head_dim)).unbind(-2)
         return torch.cat([query.flatten(-2), qkv[..., width:]], -1), gate.sigmoid()
 
-    def angles(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """The model's, as the ops take them."""
+    def angles(self, given: Any) -> tuple[Tensor, Tensor]:
+        """The model's, as the ops take them. They turn no neighbours; see `turned`."""
+        if self.kind.attention.rope.pairs == "neighbours":
+            none = given.new_empty((*given.shape[:2], 0), dtype=self.dtype)
+            return none, none
+        cos, sin = given
         if cos.dtype != self.dtype:  # OLMo's stay in FP32
             cos, sin = cos.to(self.dtype), sin.to(self.dtype)
         if self.kind.attention.rope.per_pair:
             cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
         return (cos, sin) if self.turns else (torch.ones_like(cos), torch.zeros_like(sin))
+
+    def turned(self, heads: Tensor, angles: Tensor) -> Tensor:
+        """heads: (batch, length, heads, head size), after RoPE on neighbours, in FP32."""
+        heads = heads.float()
+        if self.turns:
+            pairs = torch.view_as_complex(heads.unflatten(-1, (-1, 2)))
+            heads = torch.view_as_real(pairs * angles[:, :, None]).flatten(-2)
+        eps = self.turned_eps
+        return heads if eps is None else F.rms_norm(heads, heads.shape[-1:], None, eps)
 
     def with_blank_keys(self, projected: Tensor) -> Tensor:
         """The ops for RoPE take no queries without a key and a value."""
@@ -217,10 +236,10 @@ class FusedLayer:
         eps = self.value_eps
         return value if eps is None else F.rms_norm(value, value.shape[-1:], None, eps)
 
-    def scaled(self, query: Tensor, options: Any) -> Tensor:
+    def scaled(self, query: Tensor, cache: Any, options: Any) -> Tensor:
         """query: (batch, heads, length, head size), after RoPE."""
         scale = self.kind.attention.query_scale
-        factors = None if scale is None else scale(self.attention, options["position_ids"])
+        factors = None if scale is None else scale(self.attention, options["position_ids"], cache)
         return query if factors is None else query * factors[:, None, :, None].to(query.dtype)
 
     def attend(self, qkv: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:

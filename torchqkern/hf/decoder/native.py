@@ -130,23 +130,30 @@ class NativeLayer(FusedLayer):
         return super().attend(qkv, pattern, cache, options)
 
     def run(self, x: Tensor, angles: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
+        cos, sin = self.angles(angles)
         with _AutoDispatchBelowAutograd():
             if self.before is not None:
-                (query, key, value), gate = _before(x, *angles, *self.before), None
+                (query, key, value), gate = _before(x, cos, sin, *self.before), None
             else:
                 y = self._normalized(x, 0)
                 parts = [project(y) for project in self.projections]
                 if self.wide_norms:
                     parts[:2] = self._normalized(parts[0], 4), self._normalized(parts[1], 5)
                 y, gate = self.without_gate(self.with_blank_keys(torch.cat(parts, -1)))
-                query, key, value = _before(y, *angles, *self.rotation)
-            qkv = self.scaled(query, options), key, self.normalized_values(value)
+                query, key, value = _before(y, cos, sin, *self.rotation)
+            if self.turns_neighbours:
+                for heads in (query.transpose(1, 2), key.transpose(1, 2)):
+                    heads.copy_(self.turned(heads, angles))
+            qkv = self.scaled(query, cache, options), key, self.normalized_values(value)
             y = self.attend(qkv, pattern, cache, options)
             if gate is not None:
                 y.mul_(gate.transpose(1, 2))
             if self.after is not None:
                 return _after(x, y, *self.after)
-            y = self.output(y.transpose(1, 2).flatten(2))
-            x = x.add(self._normalized(y, 1), alpha=self.scale)
-            y = self.call_block(self._normalized(x, 2))
-            return x.add(self._normalized(y, 3), alpha=self.scale)
+            return self.finished(x, self.output(y.transpose(1, 2).flatten(2)))
+
+    def finished(self, x: Tensor, projected: Tensor) -> Tensor:
+        """The rest of the layer, with its feed-forward block as a module."""
+        x = x.add(self._normalized(projected, 1), alpha=self.scale)
+        y = self.call_block(self._normalized(x, 2))
+        return x.add(self._normalized(y, 3), alpha=self.scale)

@@ -13,6 +13,7 @@ from torchqkern._architectures.layer import Norm
 from torchqkern._formats import GGML
 from torchqkern.nn import QuantLinear
 from torchqkern.nn.experts import TransformersExperts
+from torchqkern.nn.linear import TiledLinear
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 
@@ -57,6 +58,7 @@ class Reader:
         self._classes: list[type] = []
         self._hooks: list[dict[int, Any]] = []
         self._hook_counts: list[int] = []
+        self._reordered: set[int] = set()
 
     def is_current(self) -> bool:
         return (
@@ -110,10 +112,19 @@ class Reader:
     def norm(self, module: nn.Module, kind: Norm) -> NormWeights:
         return NormWeights(self.plain(module, "weight"), self(module, kind.eps), kind.offset)
 
+    def tiles(self, module: nn.Module) -> Any:
+        """Those of a TiledLinear, whose input the caller thereby undertakes to reorder."""
+        if type(module) is not TiledLinear:
+            return None
+        self._reordered.add(id(module))
+        return self(module, "tiles")
+
     def matrix(self, module: nn.Module, name: str = "weight") -> Matrix:
         if self.hooks(module):
             raise NotFused("a projection has a hook")
-        if type(module) not in (QuantLinear, TransformersExperts):
+        if not (
+            type(module) in (QuantLinear, TransformersExperts) or id(module) in self._reordered
+        ):
             raise NotFused(f"a projection is a {type(module).__module__}.{type(module).__name__}")
         weight, activations = self(module, name), self(module, "activations")
         if activations not in (None, "int8", "float"):
