@@ -2,10 +2,14 @@
 
 import cProfile
 import pstats
+from itertools import product
+from types import SimpleNamespace
 
 from gguf_files import MERGES, TOKENS, metadata_of, small_model, tensors_of, write
+from transformers.tokenization_utils_base import generate_merges
 
 from torchqkern.hf import load_gguf, load_gguf_tokenizer
+from torchqkern.hf.gguf.tokenizer.backends import _merges_by_score
 
 
 def assert_linear(load, paths):
@@ -44,3 +48,12 @@ def test_ten_times_the_tokens(tmp_path):
         keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
         paths.append(write(tmp_path / str(count), metadata | keys, {}))
     assert_linear(load_gguf_tokenizer, paths)
+
+
+def test_sentencepiece_merges_are_ranked_as_by_transformers():
+    tokens = ["".join(p) for size in (1, 2, 4, 3) for p in product("ab", repeat=size)]
+    scores = [-float(index * 7 % 5) for index in range(len(tokens))]  # with many ties
+    ids = {token: index for index, token in enumerate(tokens)}
+    by_token = {token: scores[index] for token, index in ids.items() if index != 4}
+    merges = _merges_by_score(SimpleNamespace(tokens=tokens, controls={4}), scores)
+    assert merges == generate_merges(ids, by_token)

@@ -7,9 +7,9 @@ and respells control tokens. Here every token keeps the file's spelling and id, 
 import re
 from typing import Any
 
+import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
-from transformers.tokenization_utils_base import generate_merges
 
 from torchqkern.hf.gguf.tokenizer.vocabulary import Vocabulary
 from torchqkern.hf.gguf.tokenizer.words import WordRule
@@ -72,15 +72,29 @@ def _byte_level(
     return backend
 
 
+def _merges_by_score(vocabulary: Vocabulary, scores: list[float]) -> list[tuple[str, str]]:
+    """Each way to cut a token into two others, ranked as transformers' generate_merges does.
+
+    That sorts Python tuples, once for each token and then all of them, which is much slower.
+    """
+    known, merges, keys = set(vocabulary.tokens), [], []
+    for index, token in enumerate(vocabulary.tokens):
+        if index in vocabulary.controls:  # no text may merge into one
+            continue
+        for cut in range(1, len(token)):
+            if (left := token[:cut]) in known and (right := token[cut:]) in known:
+                merges.append((left, right))
+                keys += len(right), cut, scores[index]
+    order = np.lexsort(-np.array(keys, dtype=float).reshape(-1, 3).T)
+    return [merges[place] for place in order.tolist()]
+
+
 def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int], whole: list[str]) -> Tokenizer:
     """As llama.cpp runs it: a space goes before the text, and after each whole token."""
     scores = vocabulary.items("scores", float, int, count=len(ids))
-    by_token = dict(zip(vocabulary.tokens, scores, strict=True))
-    for index in vocabulary.controls:  # no text may merge into one
-        del by_token[vocabulary.tokens[index]]
     usual = not vocabulary.architecture.startswith("gemma")
     prefix = vocabulary.file.get("tokenizer.ggml.add_space_prefix", bool, usual)
-    return _of_characters(vocabulary, ids, whole, generate_merges(ids, by_token), prefix)
+    return _of_characters(vocabulary, ids, whole, _merges_by_score(vocabulary, scores), prefix)
 
 
 def _character_level(
