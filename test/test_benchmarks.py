@@ -56,6 +56,14 @@ def test_a_missing_peer_library_is_an_error(tmp_path):
         run("linear", f"{TINY_LINEAR} --ggml {tmp_path}", tmp_path)
 
 
+def test_recurrent_runs_both_kinds_of_layer(tmp_path, monkeypatch):
+    from benchmarks import recurrent
+
+    monkeypatch.setitem(recurrent.SHARED, "hidden_size", 64)
+    rows = run("recurrent", "--tokens 1", tmp_path)
+    assert [row["model"] for row in rows] == list(recurrent.LAYERS)
+
+
 def test_overhead_covers_both_dtypes(tmp_path):
     rows = run("overhead", "--formats q4_0", tmp_path)
     assert [row["dtype"] for row in rows] == ["float32", "bfloat16"]

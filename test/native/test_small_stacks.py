@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import threads
+from test_recurrent_ops import conv_arguments, delta_arguments
 from tiny_models import logits, tiny_model
 
 import torchqkern as tq
@@ -48,6 +49,12 @@ def attention_ops(format):
         cache.attend(torch.randn(1, 4, tokens, 576))
 
 
+def recurrent_ops():
+    for tokens in TOKENS:
+        torch.ops.torchqkern.causal_conv(*conv_arguments(torch.float32, tokens, 1000))
+        torch.ops.torchqkern.gated_delta(*delta_arguments(torch.float32, tokens, 128, 128))
+
+
 def run_everything():
     models = [tiny_model(name, intermediate_size=512) for name in ("llama", "mixtral")]
     for model in models:
@@ -60,6 +67,7 @@ def run_everything():
                 weight_ops(format)
             for format in KV:
                 attention_ops(format)
+            recurrent_ops()
             for model in models:
                 logits(model)
         return isa
