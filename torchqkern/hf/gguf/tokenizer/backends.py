@@ -77,7 +77,8 @@ def _merges_by_score(vocabulary: Vocabulary, scores: list[float]) -> list[tuple[
 
     That sorts Python tuples, once for each token and then all of them, which is much slower.
     """
-    known, merges, keys = set(vocabulary.tokens), [], []
+    known, merges = set(vocabulary.tokens), []
+    keys: list[float] = []
     for index, token in enumerate(vocabulary.tokens):
         if index in vocabulary.controls:  # no text may merge into one
             continue
@@ -85,7 +86,7 @@ def _merges_by_score(vocabulary: Vocabulary, scores: list[float]) -> list[tuple[
             if (left := token[:cut]) in known and (right := token[cut:]) in known:
                 merges.append((left, right))
                 keys += len(right), cut, scores[index]
-    order = np.lexsort(-np.array(keys, dtype=float).reshape(-1, 3).T)
+    order = np.lexsort(-np.array(keys, dtype=np.float64).reshape(-1, 3).T)
     return [merges[place] for place in order.tolist()]
 
 
