@@ -187,6 +187,7 @@ class QuantCache(Cache):
         self.states = States(layers)
         self.position: Tensor | None = None  # on the device, while a step is recorded
         self.replay: Any = None  # while decode steps go through a graph; see _replay.py
+        self.queue: Any = None  # during a decode step on the CPU; see decoder/queue.py
         self.rope = _long_rope.Guard.of(config)
 
     @property

@@ -8,17 +8,20 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 from transformers.cache_utils import DummyLayer
 
+from torchqkern._architectures import architecture_of
 from torchqkern._backends.cuda import graphs
 from torchqkern._backends.cuda.graphs import NotRecordable, Run
 from torchqkern._kv.checks import is_capturing
 from torchqkern._kv.step import DecodeStep, decode_steps
 from torchqkern.hf._attention import NAME
 from torchqkern.hf._cache import QuantCache
-from torchqkern.hf._snapshot import Snapshot, obstacle
+from torchqkern.hf._snapshot import GLOBAL_HOOKS, Snapshot, obstacle
+from torchqkern.hf.decoder.forward import FusedForward
+from torchqkern.hf.decoder.queue import MOST_TOKENS, Queue
 from torchqkern.nn._override import Override
 
 
@@ -185,7 +188,7 @@ _RECORDINGS = ("output_attentions", "output_hidden_states", "output_router_logit
 
 
 class DecoderForward(Override):
-    """The `forward` of a model's stack of layers, which hands single tokens to a cache's Replay."""
+    """The `forward` of a model's stack of layers. It hands a decode step to a Replay or a Queue."""
 
     name = "forward"
 
@@ -219,7 +222,34 @@ class DecoderForward(Override):
             inputs = (options.get(key) for key in ("input_ids", "attention_mask", "position_ids"))
             if (output := cache.replay.step(self, cache, *inputs)) is not None:
                 return output
-        return self.original(*args, **options)
+        if is_compiling() or type(cache) is not QuantCache or args or not self._queues(options):
+            return self.original(*args, **options)
+        model, outer = self.owner(), cache.queue
+        try:
+            layers = list(model.layers)[: model.config.num_hidden_layers]
+            cache.queue = queue = Queue(layers, FusedForward)
+            output = self.original(**options)
+        finally:
+            cache.queue = outer
+        if queue.input is not None:
+            raise RuntimeError(
+                f"{type(model).__name__} left out a layer, which optimize_ does not expect; load "
+                "it with optimize=False"
+            )
+        return output
+
+    def _queues(self, options: dict[str, Any]) -> bool:
+        """Whether the call is a few tokens on the CPU, and records nothing between layers."""
+        model, tokens = self.owner(), options.get("input_ids")
+        return (
+            isinstance(tokens, Tensor)
+            and tokens.is_cpu
+            and tokens.numel() <= MOST_TOKENS
+            and architecture_of(model) is not None
+            and type(model._modules.get("layers")) is nn.ModuleList
+            and not any(GLOBAL_HOOKS)
+            and not any(options.get(name) or getattr(model.config, name, 0) for name in _RECORDINGS)
+        )
 
 
 def decoder_of(model: Any) -> Any:

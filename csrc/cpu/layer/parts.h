@@ -31,8 +31,9 @@ class Floats {
 
 // A quantized matrix, or a stack of them.
 struct Projection {
-  BoundWeight weight;
+  Weight weight;
   bool int8;
+  std::optional<Tensor> scales;  // keeps alive what `weight` points to
 
   Experts experts() const { return {weight, int8}; }
 };
@@ -46,7 +47,7 @@ struct NormPart {
 };
 
 struct MatrixPart {
-  Listed packed, scales, bias;
+  Listed packed, scales, bias;  // scales only for a format that has them for its rows
   int64_t rows, columns, is_int8;
   char format[16];
 };
@@ -74,14 +75,45 @@ struct AfterAttention {
   FeedForwardPart feed_forward;
 };
 
+struct WholeLayer {
+  int64_t tensors;  // how many its parts name
+  BeforeAttention before;
+  AfterAttention after;
+};
+
+// New rows go to position `at`, and attention sees from `first` to their end. A rotation is the
+// size of its blocks, or 0 for none. Rotated keys have a balance.
+struct CachePart {
+  Listed keys, values, balance, mask;
+  int64_t key_rotation, value_rotation, first, at, is_causal, window;
+  double scale, softcap;
+  char key_format[16], value_format[16];
+};
+
+// What a layer takes that changes from step to step.
+struct LayerStep {
+  Listed cos, sin;
+  CachePart cache;
+};
+
+template <class Part>
+std::vector<Part> parts_in(const Tensor& bytes) {
+  TQ_CHECK(bytes.is_cpu() && bytes.scalar_type() == ScalarType::Byte && bytes.is_contiguous() &&
+               bytes.numel() > 0 && bytes.numel() % sizeof(Part) == 0,
+           "parts must be contiguous bytes on the CPU, ", sizeof(Part), " each");
+  std::vector<Part> parts(bytes.numel() / sizeof(Part));
+  std::memcpy(parts.data(), bytes.const_data_ptr(), bytes.numel());
+  return parts;
+}
+
 template <class Part>
 Part part_in(const Tensor& bytes) {
-  TQ_CHECK(bytes.is_cpu() && bytes.scalar_type() == ScalarType::Byte && bytes.is_contiguous() &&
-               bytes.numel() == sizeof(Part),
-           "parts must be ", sizeof(Part), " contiguous bytes on the CPU");
-  Part part;
-  std::memcpy(&part, bytes.const_data_ptr(), sizeof(Part));
-  return part;
+  TQ_CHECK(bytes.numel() == sizeof(Part), "parts must be ", sizeof(Part), " bytes");
+  return parts_in<Part>(bytes)[0];
+}
+
+inline std::string_view name_in(const char (&text)[16]) {
+  return {text, strnlen(text, sizeof text)};
 }
 
 inline int64_t checked_size(int64_t size) {
@@ -93,7 +125,7 @@ inline int64_t checked_size(int64_t size) {
 // Binds parts to the tensors that they name.
 class Parts {
  public:
-  explicit Parts(const std::vector<Tensor>& tensors) : tensors_(tensors) {}
+  explicit Parts(std::span<const Tensor> tensors) : tensors_(tensors) {}
 
   const Tensor& tensor(Listed place) const {
     TQ_CHECK(place >= 1 && place <= std::ssize(tensors_), "a part must name one of ",
@@ -119,14 +151,23 @@ class Parts {
   // Of `count` matrices, each with `columns` inputs.
   Projection projection(const MatrixPart& part, int64_t columns, int64_t count = 1) const {
     const Tensor& packed = tensor(part.packed);
-    const Format& format =
-        parse_format(std::string_view(part.format, strnlen(part.format, sizeof(part.format))));
+    const Format& format = parse_format(name_in(part.format));
     TQ_CHECK(part.columns == columns, "a weight's in_features must be its input's width, ", columns,
              "; got ", part.columns);
-    BoundWeight weight(packed, tensor(part.scales), format, checked_size(part.rows), columns);
+    const int64_t rows = checked_size(part.rows);
+    TQ_CHECK(packed.is_cpu(), "a weight must be on the CPU, got ", device_text(packed));
+    const PackedWeight checked =
+        format.has_row_scales
+            ? check_weight<Panels>(packed, tensor(part.scales), format, rows, columns)
+            : check_packed<Panels>(packed, format, rows, columns);
     TQ_CHECK(leading_count(packed.sizes(), kMatrixDims) == count, "packed must hold ", count,
              " matrices, got shape ", shape_text(packed.sizes()));
-    return {std::move(weight), part.is_int8 != 0};
+    Projection bound{{&format, bytes_of(checked.packed), nullptr, rows, columns},
+                     part.is_int8 != 0};
+    if (!format.has_row_scales) return bound;
+    bound.scales = as_contiguous(*checked.scales);
+    bound.weight.scales = static_cast<const float*>(bound.scales->const_data_ptr());
+    return bound;
   }
 
  private:

@@ -1,6 +1,8 @@
 // y = x · weightᵀ + bias.
 #pragma once
 
+#include <array>
+
 #include "cpu/linear/multiplier.h"
 
 namespace tq::cpu {
@@ -15,5 +17,8 @@ struct Linear {
 };
 
 void linear(const Machine& machine, const Linear& problem);
+
+// Three of one x, as queries, keys and values are. For a few tokens, threads share all their rows.
+void linears(const Machine& machine, const std::array<Linear, 3>& problems);
 
 }  // namespace tq::cpu

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from torchqkern._architectures import architecture_of
 from torchqkern._backends.layout import FLOAT_DTYPES
 from torchqkern.hf._attention import NAME
+from torchqkern.hf._cache import QuantCache
 from torchqkern.hf._snapshot import GLOBAL_HOOKS
 from torchqkern.hf.decoder.composed import ComposedLayer
 from torchqkern.hf.decoder.layer import FusedLayer
@@ -83,6 +84,13 @@ class FusedForward(Override):
         layer = self.owner()
         if not is_compiling():
             fused = self._fused_for(layer, hidden_states, options)
+            cache = options.get("cache")
+            if type(cache) is QuantCache and (queue := cache.queue) is not None:
+                is_whole = type(fused) is NativeLayer and fused.whole is not None and not args
+                if is_whole and (cached := fused.cached_in(cache)):  # type: ignore[union-attr]
+                    angles, mask = options["position_embeddings"], options["attention_mask"]
+                    return queue.add(layer, fused, hidden_states, angles, mask.pattern, cached)
+                hidden_states = queue.run(hidden_states)
             if isinstance(fused, MixerLayer) and not args:
                 return fused.run_around(hidden_states, options)
             if fused is not None and (not args or fused.kind.finish is not None):

@@ -1,7 +1,8 @@
 """A decoder layer on the CPU in three native calls, where transformers' makes over a hundred.
 
 The half before attention, and the half after, are one call each if their projections are plain
-quantized layers. A half with any other calls them as modules.
+quantized layers. A half with any other calls them as modules. At a decode step, layers with no such
+half share one call; see queue.py.
 """
 
 from collections.abc import Callable
@@ -20,8 +21,10 @@ from torchqkern.hf.decoder.parts import (
     AfterAttention,
     Arguments,
     BeforeAttention,
+    CachePart,
     FeedForwardPart,
     Parts,
+    WholeLayer,
 )
 from torchqkern.hf.decoder.reader import NotFused
 
@@ -40,6 +43,8 @@ def _arguments(make: Callable[..., Structure], *given: Any) -> Arguments:
 
 
 class NativeLayer(FusedLayer):
+    whole: tuple[list[Tensor], bytes] | None = None  # if the native call does all of it
+
     def prepare(self) -> None:
         norms = *self.norms, *self.wide_norms
         self.lone_norms = [norm and _arguments(Parts.norm, norm) for norm in norms]
@@ -48,6 +53,11 @@ class NativeLayer(FusedLayer):
             self.attempt(f"the projections {half} attention", lambda _, f: _arguments(f), make)
             for half, make in (("before", self._before), ("after", self._after))
         )
+        extras = self.value_eps is not None, self.kind.attention.query_scale, self.kind.finish
+        if self.before and self.after and not (any(extras) or self.turns_neighbours):
+            parts = Parts()
+            before, after = self._before(parts), self._after(parts)
+            self.whole = parts.tensors, bytes(WholeLayer(len(parts.tensors), before, after))
 
     def _rotation(self, parts: Parts) -> BeforeAttention:
         """For queries, keys and values that are projected already."""
@@ -106,28 +116,40 @@ class NativeLayer(FusedLayer):
         norm = self.lone_norms[which]
         return _rms_norm(x, *norm) if norm else x  # type: ignore[no-any-return]
 
-    def _append_and_attend(self, layer: Any, qkv: Any, pattern: Pattern) -> Tensor:
-        (query, key, value), (visible, causal, window), rows = qkv, pattern, layer.rows
-        count, keys, values = key.shape[2], rows.keys, rows.values
+    def cached_in(self, cache: Any) -> QuantLayer | None:
+        """Its layer of the cache, if the native calls can append to that and attend."""
+        layer = cache.layers[self.index] if type(cache) is QuantCache else None
+        if type(layer) is not QuantLayer or layer.step is not None or (rows := layer.rows) is None:
+            return None
+        if self.sinks is not None or self.kind.attention.shared_kv:
+            return None
+        return layer if rows.length and not (rows.keys.padding or rows.values.padding) else None
+
+    def cache_part(
+        self, parts: Parts, layer: Any, count: int, pattern: Pattern
+    ) -> tuple[CachePart, int]:
+        """Makes room for `count` positions. The number is for the `advance` after the call."""
+        (visible, causal, window), rows = pattern, layer.rows
         kept = rows.make_room(count, layer.undo_to)
-        y = _append_and_attend(
-            *(query, key, value, rows.pool.key_rows, rows.pool.value_rows),
-            *(keys.format, values.format, keys.balance, keys.rotation, values.rotation),
-            *(rows.end - rows.seen_before(rows.length), rows.end),
-            *(visible, *self.logits, causal, window or 0),
+        keys, values, pool, listed = rows.keys, rows.values, rows.pool, parts.listed
+        part = CachePart(
+            *(listed(pool.key_rows), listed(pool.value_rows), listed(keys.balance)),
+            *(parts.shared(visible), keys.rotation, values.rotation),
+            *(rows.end - rows.seen_before(rows.length), rows.end, causal != "none", window or 0),
+            *(*self.logits, keys.format.encode(), values.format.encode()),
         )
-        rows.dtype = key.dtype
-        rows.advance(count, kept)
-        return y  # type: ignore[no-any-return]
+        return part, kept
 
     def attend(self, qkv: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
-        layer = cache.layers[self.index] if type(cache) is QuantCache else None
-        rows = layer.rows if type(layer) is QuantLayer and layer.step is None else None
-        if self.sinks is not None or self.kind.attention.shared_kv:  # the op below has neither
-            rows = None
-        if rows is not None and rows.length and not (rows.keys.padding or rows.values.padding):
-            return self._append_and_attend(layer, qkv, pattern)
-        return super().attend(qkv, pattern, cache, options)
+        layer: Any = self.cached_in(cache)
+        if layer is None:
+            return super().attend(qkv, pattern, cache, options)
+        parts, key = Parts(), qkv[1]
+        part, kept = self.cache_part(parts, layer, key.shape[2], pattern)
+        y: Tensor = _append_and_attend(*qkv, *parts.arguments(part))
+        layer.rows.dtype = key.dtype
+        layer.rows.advance(key.shape[2], kept)
+        return y
 
     def run(self, x: Tensor, angles: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
         cos, sin = self.angles(angles)

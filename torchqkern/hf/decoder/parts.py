@@ -54,11 +54,29 @@ class AfterAttention(Structure):
     ]
 
 
+class WholeLayer(Structure):
+    _fields_ = [("tensors", c_int64), ("before", BeforeAttention), ("after", AfterAttention)]
+
+
+class CachePart(Structure):
+    _fields_ = [
+        *_fields(c_int64, "keys values balance mask"),
+        *_fields(c_int64, "key_rotation value_rotation first at is_causal window"),
+        *_fields(c_double, "scale softcap"),
+        *_fields(c_char * 16, "key_format value_format"),
+    ]
+
+
+class LayerStep(Structure):
+    _fields_ = [*_fields(c_int64, "cos sin"), ("cache", CachePart)]
+
+
 class Parts:
     """Makes the parts of one call, and lists the tensors that they name."""
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
+        self._places: dict[int, int] = {}
 
     def arguments(self, whole: Structure) -> Arguments:
         return self.tensors, torch.frombuffer(bytearray(whole), dtype=torch.uint8)
@@ -69,10 +87,17 @@ class Parts:
         self.tensors.append(tensor)
         return len(self.tensors)
 
+    def shared(self, tensor: Tensor | None) -> int:
+        """The same, for one that many parts name."""
+        if (place := self._places.get(id(tensor))) is None:
+            place = self._places[id(tensor)] = self.listed(tensor)
+        return place
+
     def norm(self, norm: NormWeights | None) -> NormPart:
         return NormPart() if norm is None else NormPart(self.listed(norm.weight), *norm[1:])
 
     def matrix(self, matrix: Matrix) -> MatrixPart:
-        tensors = map(self.listed, (matrix.packed, matrix.scales, matrix.bias))
+        scales = matrix.scales if matrix.scales.numel() else None
+        tensors = map(self.listed, (matrix.packed, scales, matrix.bias))
         sizes = matrix.rows, matrix.columns
         return MatrixPart(*tensors, *sizes, matrix.is_int8_on_the_cpu, matrix.format.encode())
