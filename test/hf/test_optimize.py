@@ -19,6 +19,7 @@ from torchqkern.hf._mask import Pattern
 from torchqkern.hf.decoder import forward
 from torchqkern.hf.decoder.composed import ComposedLayer
 from torchqkern.hf.decoder.native import NativeLayer
+from torchqkern.hf.decoder.queue import Queue
 
 IDS = torch.arange(3, 43).view(2, 20)
 
@@ -44,6 +45,8 @@ def fused_calls(kind, monkeypatch):
     """Gains an item each time a layer takes the fused pass."""
     calls, run = [], kind.run
     monkeypatch.setattr(kind, "run", lambda *a: calls.append(1) or run(*a))
+    add = Queue.add
+    monkeypatch.setattr(Queue, "add", lambda *a: calls.append(1) or add(*a))
     return calls
 
 

@@ -225,10 +225,12 @@ class DecoderForward(Override):
         if is_compiling() or type(cache) is not QuantCache or args or not self._queues(options):
             return self.original(*args, **options)
         model, outer = self.owner(), cache.queue
+        # The forward slices its layers, and a new ModuleList takes a tenth of a small model's step.
+        twin, layers = object.__new__(type(model)), list(model.layers)
+        vars(twin).update(vars(model), layers=layers)
         try:
-            layers = list(model.layers)[: model.config.num_hidden_layers]
-            cache.queue = queue = Queue(layers, FusedForward)
-            output = self.original(**options)
+            cache.queue = queue = Queue(layers[: model.config.num_hidden_layers], FusedForward)
+            output = type(model).forward(twin, **options)
         finally:
             cache.queue = outer
         if queue.input is not None:

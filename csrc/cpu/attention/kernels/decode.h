@@ -48,6 +48,23 @@ class TileReader {
   const uint8_t* rows_[2 * kDecodeKeys];
 };
 
+// Turns a row of floats into int16 in place, and gives what 1 then stands for. That is a power of
+// two, so a BF16 number is kept exactly unless it is under 1/128 of the largest.
+inline float to_shorts(float* row, int dim) {
+  F32 largest{};
+  for (int i = 0; i < dim; i += kLanes)
+    largest = F32(max(I32(largest), I32(magnitude(load<F32>(row + i)))));
+  const auto by_bits = [](F32 a, F32 b) TQ_INLINE_LAMBDA { return F32(max(I32(a), I32(b))); };
+  const int exponent =
+      max(I32(fold(largest, by_bits))[0] >> 23, 15);  // biased; 255 for a NaN or an infinity
+  const float factor = __builtin_bit_cast(float, (127 + 14 + 127 - exponent) << 23);
+  for (int i = 0; i < dim; i += kLanes) {
+    const F32 scaled = exponent < 255 ? load<F32>(row + i) * factor : F32{};
+    store(row + i / 2, low_shorts(U32(round_to_int(scaled)) & 0xffff));
+  }
+  return exponent < 255 ? 1 / factor : __builtin_nanf("");
+}
+
 class Decode {
  public:
   static int64_t workspace_bytes(int key_dim) {
@@ -60,11 +77,13 @@ class Decode {
         queries_(reinterpret_cast<float*>(job.workspace)),
         query_stride_(round_up(job.keys.dim, kKvBlock)),
         keys_(job.keys, job.range),
-        values_(job.values, job.range) {}
+        values_(job.values, job.range),
+        has_shorts_(job.dtype == DType::bf16 && kernels_of(job.keys.format->id).score_shorts[0]) {}
 
   void run() {
     for (int r = 0; r < job_.rows; ++r) {
       read_floats(job_.dtype, job_.queries[r].data, job_.keys.dim, queries_ + r * query_stride_);
+      units_[r] = has_shorts_ ? to_shorts(queries_ + r * query_stride_, job_.keys.dim) : 1;
       __builtin_memset(&partial_of(job_, r), 0, job_.partial_bytes);
       maxima_[r] = splat(-kInfinity);
       totals_[r] = F32{};
@@ -99,7 +118,8 @@ class Decode {
     __builtin_memset(products, 0, rows * sizeof(Products));
     keys_.for_each_part([&](const FormatKernels& kernels, StoredTile tile, int column) {
       const float* queries = queries_ + first_row * query_stride_ + column;
-      kernels.score[rows - 1](tile, queries, query_stride_, products);
+      (has_shorts_ ? kernels.score_shorts : kernels.score)[rows - 1](tile, queries, query_stride_,
+                                                                     products);
     });
     alignas(64) Weights weights[kPassRows];
     float decays[kPassRows];
@@ -116,7 +136,8 @@ class Decode {
   TQ_INLINE float find_weights(int row, const Products& products, bool has_bias, Weights& weights) {
     F32 logits[kVectors], maximum = maxima_[row];
     TQ_UNROLL for (int v = 0; v < kVectors; ++v) {
-      logits[v] = scaling_(lane_sums(products + v * kLanes) + job_.queries[row].offset);
+      logits[v] =
+          scaling_(lane_sums(products + v * kLanes) * units_[row] + job_.queries[row].offset);
       if (has_bias) logits[v] = biased(logits[v], load<F32>(bias_[row] + v * kLanes));
       maximum = max(logits[v], maximum);
     }
@@ -138,6 +159,8 @@ class Decode {
   float* const queries_;
   const int query_stride_;
   TileReader keys_, values_;
+  const bool has_shorts_;  // whether the queries are int16
+  float units_[kDecodeRows];
   F32 maxima_[kDecodeRows];  // the same in every lane
   F32 totals_[kDecodeRows];  // spread over the lanes
   alignas(64) float bias_[kDecodeRows][kDecodeKeys];

@@ -3,6 +3,7 @@
 #include "cpu/attention/kernels/format_kernels.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "cpu/attention/kernels/formats.h"
@@ -85,6 +86,38 @@ struct Loops {
     });
   }
 
+#ifdef TQ_WIDENS_TO_SHORTS
+  // A block's products are exact integers, and no key becomes floats.
+  template <int kRows>
+  static void score_shorts(StoredTile keys, const float* queries, int64_t stride,
+                           Products* products) {
+    constexpr int kVectors = kBlockVectors / 2;
+    static_assert(int64_t{2 * kVectors} * 128 * INT16_MAX <= INT32_MAX);
+    for (int i = 0; i < keys.count; ++i) {
+      F32 sums[kRows] = {};
+      const uint8_t* key = keys.rows[i];
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(keys.ahead[i]);
+      for (int block = 0; block < keys.blocks; ++block, key += kBytes) {
+        prefetch(ahead + block * kBytes + kBytes - 1);
+        const F32 scale = half_at(key);
+        U32 codes[kVectors];
+        TQ_UNROLL for (int v = 0; v < kVectors; ++v) {
+          codes[v] = signed_shorts(key + Format::F::kCodesAt + 2 * kLanes * v);
+        }
+        TQ_UNROLL for (int r = 0; r < kRows; ++r) {
+          const float* query = queries + r * stride + block * kKvBlock / 2;
+          I32 sum{};
+          TQ_UNROLL for (int v = 0; v < kVectors; ++v) {
+            sum = add_pair_products(sum, codes[v], load<U32>(query + v * kLanes));
+          }
+          sums[r] = fma(convert<F32>(sum), scale, sums[r]);
+        }
+      }
+      TQ_UNROLL for (int r = 0; r < kRows; ++r) products[r][i] += sums[r];
+    }
+  }
+#endif
+
   template <int kRows>
   static void weigh(StoredTile values, const Weights* weights, const float* decays, float* sums,
                     int64_t stride) {
@@ -94,9 +127,17 @@ struct Loops {
       for (int i = 0; i < values.count; ++i) {
         Floats32 value;
         if (first == 0) fetcher.advance();
-        Format::unpack(values.rows[i] + block * kBytes, value);
+        const uint8_t* stored = values.rows[i] + block * kBytes;
+        F32 scale = splat(1);
+        if constexpr (Format::kIsBytes &&
+                      kRows < kPart<kRows>) {  // fewer weights than values to scale
+          scale = half_at(stored);
+          Format::unpack_unscaled(stored, value);
+        } else {
+          Format::unpack(stored, value);
+        }
         for_each_sum(added, [&](int r, int v) TQ_INLINE_LAMBDA {
-          added[r][v] = fma(splat(weights[r][i]), value[first + v], added[r][v]);
+          added[r][v] = fma(scale * weights[r][i], value[first + v], added[r][v]);
         });
       }
       for_each_sum(added, [&](int r, int v) TQ_INLINE_LAMBDA {
@@ -106,16 +147,27 @@ struct Loops {
     });
   }
 
-  static constexpr FormatKernels kKernels{
-      read_row, {score<1>, score<2>, score<3>, score<4>}, {weigh<1>, weigh<2>, weigh<3>, weigh<4>}};
+  static constexpr FormatKernels kernels() {
+    FormatKernels all{.read_row = read_row,
+                      .score = {score<1>, score<2>, score<3>, score<4>},
+                      .weigh = {weigh<1>, weigh<2>, weigh<3>, weigh<4>}};
+#ifdef TQ_WIDENS_TO_SHORTS
+    if constexpr (Format::kIsBytes) {
+      std::ranges::copy(
+          std::array{score_shorts<1>, score_shorts<2>, score_shorts<3>, score_shorts<4>},
+          all.score_shorts);
+    }
+#endif
+    return all;
+  }
 };
 
 }  // namespace
 
 constinit const FormatKernels kFormatKernels[] = {
-#define TQ_FLOATS(name) Loops<FloatFormat<DType::name>, kKvBlock * kSize<DType::name>>::kKernels,
+#define TQ_FLOATS(name) Loops<FloatFormat<DType::name>, kKvBlock * kSize<DType::name>>::kernels(),
 #define TQ_BLOCKS(name) \
-  Loops<BlockFormat<FormatId::name>, Described<FormatId::name>::kBytes>::kKernels,
+  Loops<BlockFormat<FormatId::name>, Described<FormatId::name>::kBytes>::kernels(),
     TQ_KV_FLOAT_FORMATS(TQ_FLOATS) TQ_KV_BLOCK_FORMATS(TQ_BLOCKS)
 #undef TQ_FLOATS
 #undef TQ_BLOCKS

@@ -22,11 +22,14 @@ using Products = F32[kDecodeKeys];  // the lanes of each add up to a query times
 using Weights = float[kDecodeKeys];
 
 struct FormatKernels {
+  using Score = void (*)(StoredTile keys, const float* queries, int64_t stride, Products* products);
+
   // Writes `dim` floats, and zeros up to a whole block.
   void (*read_row)(const uint8_t* row, int dim, float* out);
   // [rows - 1]: products[r][i] += queries[r] * key i
-  void (*score[kPassRows])(StoredTile keys, const float* queries, int64_t stride,
-                           Products* products);
+  Score score[kPassRows];
+  // The same for queries of int16, each at the start of its row; or null.
+  Score score_shorts[kPassRows];
   // [rows - 1]: sums[r] = sums[r] * decays[r] + the sum of weights[r][i] * value i
   void (*weigh[kPassRows])(StoredTile values, const Weights* weights, const float* decays,
                            float* sums, int64_t stride);

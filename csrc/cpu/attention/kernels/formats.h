@@ -11,6 +11,7 @@ using Floats32 = F32[kBlockVectors];
 template <DType kType>
 struct FloatFormat {
   static constexpr DType kDType = kType;
+  static constexpr bool kIsBytes = false;
 
   static TQ_INLINE void unpack(const uint8_t* block, Floats32& out) {
     TQ_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
@@ -34,17 +35,24 @@ TQ_INLINE void unpack_codes(Codes codes, F32 scale, F32 offset, Floats32& out) {
 template <FormatId kId>
 struct BlockFormat {
   using F = Described<kId>;
+  static constexpr bool kIsBytes = F::kCodeBits == 8;
 
   static TQ_INLINE void unpack(const uint8_t* block, Floats32& out) {
     const F32 scale = half_at(block);
-    if constexpr (F::kCodeBits == 8) {
-      TQ_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
-        out[i] = convert<F32>(widen_signed(block + F::kCodesAt, i)) * scale;
-      }
+    if constexpr (kIsBytes) {
+      unpack_unscaled(block, out);
+      TQ_UNROLL for (int i = 0; i < kBlockVectors; ++i) out[i] *= scale;
     } else {
       constexpr float kLowest = F::kHasTable ? -128 : F::kLow;  // what a code of 0 stands for
       const F32 offset = F::kHasOffset ? half_at(block + 2) : scale * kLowest;
       unpack_codes(unsigned_codes(block), scale, offset, out);
+    }
+  }
+
+  // If kIsBytes.
+  static TQ_INLINE void unpack_unscaled(const uint8_t* block, Floats32& out) {
+    TQ_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
+      out[i] = convert<F32>(widen_signed(block + F::kCodesAt, i));
     }
   }
 

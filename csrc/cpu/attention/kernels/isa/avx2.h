@@ -38,4 +38,9 @@ TQ_INLINE I32 widen_signed(const uint8_t* source, int index) {
   return I32(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source))));
 }
 
+#define TQ_WIDENS_TO_SHORTS
+TQ_INLINE U32 signed_shorts(const uint8_t* source) {
+  return U32(_mm256_cvtepi8_epi16(load<__m128i>(source)));
+}
+
 }  // namespace tq::avx2::attention

@@ -39,4 +39,9 @@ TQ_INLINE I32 widen_signed(const uint8_t* source, int index) {
   return I32(_mm512_maskz_cvtepi8_epi32(kAll, load<__m128i>(source)));
 }
 
+#define TQ_WIDENS_TO_SHORTS
+TQ_INLINE U32 signed_shorts(const uint8_t* source) {
+  return U32(_mm512_cvtepi8_epi16(load<__m256i>(source)));
+}
+
 }  // namespace tq::avx512::attention

@@ -61,4 +61,7 @@ TQ_INLINE I32 widen_signed(const uint8_t* source, int index) {
   return I32(zip(pairs, pairs, 0)) >> 24;
 }
 
+// With TQ_WIDENS_TO_SHORTS, `signed_shorts(source)` gives a vector of int16 from signed bytes, and
+// `add_pair_products` takes two of those.
+
 }  // namespace tq::portable::attention

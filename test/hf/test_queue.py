@@ -1,0 +1,134 @@
+"""A decode step on the CPU is one native call, and nothing that looks between layers can tell."""
+
+import copy
+
+import pytest
+import torch
+from gguf_files import MODELS, small_model
+from peft import LoraConfig, get_peft_model
+from support import assert_same, threads
+
+import torchqkern as tq
+from torchqkern.hf import QuantCache, _replay, optimize_
+from torchqkern.hf.decoder import queue
+
+IDS = torch.arange(3, 27).view(2, 12)
+MASK = torch.ones_like(IDS).index_put((torch.tensor(0), torch.arange(3)), torch.tensor(0))
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Gains an item at each native call of whole layers."""
+    made, run = [], queue._run_layers
+    monkeypatch.setattr(queue, "_run_layers", lambda *a: made.append(1) or run(*a))
+    return made
+
+
+def model_of(model_type="llama", dtype=torch.float32, **options):
+    model = small_model(model_type, head_dim=32, **options).to(dtype)
+    tq.quantize_(model, "q4_0")
+    optimize_(model)
+    return model
+
+
+def decoded(model, formats=("f32", "f32"), **options):
+    """The logits of three steps after a prompt, the second of two tokens."""
+    cache, logits = QuantCache(model.config, *formats), []
+    for start, end in ((0, 8), (8, 9), (9, 11), (11, 12)):
+        output = model(IDS[:, start:end], MASK[:, :end], cache=cache, **options)
+        logits.append(output.logits)
+    assert cache.get_seq_length() == 12
+    return torch.cat(logits[1:], 1)
+
+
+def one_by_one(model, *args):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_replay, "MOST_TOKENS", 0)
+        return decoded(model, *args)
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_each_architecture_gives_the_bits_of_its_layers_one_by_one(model_type, calls):
+    model = model_of(model_type)
+    expected = one_by_one(model)
+    assert not calls
+    assert_same(decoded(model), expected)
+    assert len(calls) == 3 * all(layer.forward.fused.whole for layer in model.model.layers)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("formats", [("q8_0", "q4_0"), ("bf16", "q8_0"), ("q4_1", "f16")])
+def test_windows_softcap_and_quantized_caches(formats, dtype, calls):
+    model = model_of("gemma2", dtype, sliding_window=4)
+    assert_same(decoded(model, formats), one_by_one(model, formats))
+    assert len(calls) == 3
+
+
+def test_generate_makes_one_call_a_token(calls):
+    model_of("mixtral").generate(IDS, max_new_tokens=6, min_new_tokens=6, pad_token_id=1)
+    assert len(calls) == 5
+
+
+def test_projections_of_three_formats_give_the_same_bits_on_any_thread_count():
+    model = small_model("llama", hidden_size=512, head_dim=128)
+    for name, format in (("k_proj", "q8_0"), ("v_proj", "fp6"), ("_proj", "q4_k")):
+        tq.quantize_(model, format, filter=lambda module, path, name=name: path.endswith(name))
+    stock = copy.deepcopy(model)
+    optimize_(model)
+    with threads(1):
+        expected = decoded(model)
+    with threads(5):
+        assert_same(decoded(model), expected)
+    assert torch.allclose(
+        expected, stock(IDS, MASK).logits[:, 8:], atol=0.03 * expected.abs().max()
+    )
+
+
+@pytest.mark.parametrize("is_before", [False, True])
+def test_a_hook_sees_and_changes_what_lies_between_layers(is_before, calls):
+    model, seen = model_of(num_hidden_layers=5), []
+
+    def halve(module, inputs, output=None):
+        seen.append(inputs[0].clone())
+        return (inputs[0] if is_before else output) / 2
+
+    layer = model.model.layers[2]
+    (layer.register_forward_pre_hook if is_before else layer.register_forward_hook)(halve)
+    assert_same(decoded(model), one_by_one(model))
+    assert len(calls) == 3 * 3 and len(seen) == 8
+    for queued, alone in zip(seen[:4], seen[4:], strict=True):
+        assert_same(queued, alone)
+
+
+def test_a_layer_with_an_adapter_runs_between_two_calls(calls):
+    config = LoraConfig(target_modules=["q_proj"], layers_to_transform=[2], init_lora_weights=False)
+    model = get_peft_model(model_of(num_hidden_layers=5), config).eval().base_model.model
+    assert_same(decoded(model), one_by_one(model))
+    assert len(calls) == 3 * 2
+
+
+def test_hidden_states_are_each_layers_own(calls):
+    model = model_of(num_hidden_layers=3)
+    cache = QuantCache(model.config, "f32", "f32")
+    model(IDS[:, :11], cache=cache)
+    states = model(IDS[:, 11:], cache=cache, output_hidden_states=True).hidden_states
+    for got, whole in zip(states, model(IDS, output_hidden_states=True).hidden_states, strict=True):
+        torch.testing.assert_close(got, whole[:, 11:], atol=0.02 * whole.abs().max(), rtol=0)
+    decoded(model)
+    assert len(calls) == 3  # the hooks that transformers leaves behind cost nothing
+
+
+def test_a_refused_step_leaves_the_cache_as_it_was():
+    model = model_of()
+    cache = QuantCache(model.config)
+    model(IDS[:, :8], cache=cache)
+    expected = model(IDS[:, 8:9], cache=copy.deepcopy(cache)).logits
+    with pytest.raises(RuntimeError, match="the cache holds a batch of 2, and got one of 1"):
+        model(IDS[:1, 8:9], cache=cache)
+    assert_same(model(IDS[:, 8:9], cache=cache).logits, expected)
