@@ -43,6 +43,22 @@ def test_every_format_as_keys_and_as_values(queries, dtype, backend):
         assert_attends(*inputs, rounded=backend.rounds_attention)
 
 
+@pytest.mark.parametrize("group", [1, 2, 3, 4, 7])
+@pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
+def test_a_bf16_query_of_any_size_meets_q8_0_keys_with_no_further_rounding(size, group, isa):
+    """The CPU's decode kernel takes it as int16, whose unit the largest feature sets."""
+    query, key, value, formats = random_inputs(
+        1, 70, 96, 32, (group, 1), 3, ("q8_0",) * 2, torch.bfloat16
+    )
+    query[..., 5] *= 20
+    query *= size
+    query[1, 0, 0, 7], query[2, 0] = torch.nan, 0
+    logsumexp = attention(query, key, value, formats, scale=0.05 / size)[1]
+    expected = attention(query.float(), key, value, formats, scale=0.05 / size)[1]
+    assert logsumexp.isnan().sum() == 1
+    torch.testing.assert_close(logsumexp, expected, rtol=0, atol=2e-3, equal_nan=True)
+
+
 @swept_kv_formats
 def test_every_row_count(format, backend):
     for group in [*range(1, 10), 15, 16, 17, 33]:

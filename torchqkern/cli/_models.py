@@ -1,5 +1,6 @@
 """Finds and loads the model and the tokenizer that a command names."""
 
+import gc
 import logging
 import sys
 import warnings
@@ -88,15 +89,26 @@ class _PlainFormatter(logging.Formatter):
         return plain(super().format(record))
 
 
+def _import_transformers() -> None:
+    """Its objects last, and the collector would walk them again and again, at exit too."""
+    if "torchqkern.hf" in sys.modules:
+        return
+    gc.disable()
+    try:
+        import torchqkern.hf  # noqa: F401  (registers the quantizer and the attention)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @contextmanager
 def transformers_ready(verbose: bool, threads: int | None = None) -> Iterator[None]:
     """Imports transformers, and keeps its log and its progress bars out of pipes and errors."""
     if find_spec("transformers") is None:
         raise ImportError("this command needs transformers: run `pip install 'torchqkern[hf]'`")
+    _import_transformers()
     from huggingface_hub import logging as hub_logging
     from transformers import logging as transformers_logging
-
-    import torchqkern.hf  # noqa: F401  (registers the quantizer and the attention)
 
     def bar(factory: Any, args: Any, options: dict[str, Any]) -> Any:
         quiet = {"leave": False, "disable": not sys.stderr.isatty()}
