@@ -70,11 +70,23 @@ extern "C" void read_memory(const char* data, int64_t bytes, int threads, int st
   }
 }
 
-// These two give the number of multiply-adds that they did.
+// These give the number of multiply-adds that they did.
 extern "C" int64_t multiply_add_float(int64_t steps, int threads) {
   run_chains<Floats>(steps, threads, [](Floats sum, Floats v) { return sum + v * v; });
   return steps * threads * kChains * (kVectorBytes / 4);
 }
+
+#if defined(__AVX512F__)
+// None, on a CPU without the instruction.
+extern "C" int64_t multiply_add_bfloat16(int64_t steps, int threads) {
+  if (!__builtin_cpu_supports("avx512bf16")) return 0;
+  run_chains<Floats>(steps, threads, [](Floats sum, Floats v) {
+    asm("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(v));
+    return sum;
+  });
+  return steps * threads * kChains * (kVectorBytes / 2);
+}
+#endif
 
 #if defined(__AVX2__)
 // Without VNNI the sums stay in 16 bits, which a real kernel can do only for a few steps.

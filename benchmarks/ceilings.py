@@ -67,16 +67,18 @@ class Ceilings:
     ) -> tuple[dict[str, Timing], float, float | None]:
         """Gives the timings, the bytes read a second, and the multiply-adds a second.
 
-        The last is None for int8 on an ISA that has no such instruction.
+        The last is None for int8 on an ISA that has no such instruction. For "bfloat16" it is the
+        higher of FP32's rate and that of any instruction for pairs of BF16.
         """
+        kinds = ["float", activations] if activations == "bfloat16" else [activations]
         ceilings: dict[str, Calls] = {_READ: self._read}
-        loop = getattr(self._library, f"multiply_add_{activations}", None)
-        if loop is not None:
-            loop.restype = ctypes.c_int64
-            ceilings[_MULTIPLY_ADD] = [partial(loop, ctypes.c_int64(_STEPS), self._threads)]
+        counts = {}
+        for kind in kinds:
+            if (loop := getattr(self._library, f"multiply_add_{kind}", None)) is not None:
+                loop.restype, name = ctypes.c_int64, f"{_MULTIPLY_ADD}, {kind}"
+                ceilings[name] = [partial(loop, ctypes.c_int64(_STEPS), self._threads)]
+                counts[name] = _STEPS * loop(ctypes.c_int64(1), self._threads)
         timings = race({**ceilings, **contenders}, seconds)
         read_rate = len(self._buffer) / timings.pop(_READ).seconds
-        if loop is None:
-            return timings, read_rate, None
-        done = _STEPS * loop(ctypes.c_int64(1), self._threads)
-        return timings, read_rate, done / timings.pop(_MULTIPLY_ADD).seconds
+        rates = [count / timings.pop(name).seconds for name, count in counts.items()]
+        return timings, read_rate, max(rates, default=None)

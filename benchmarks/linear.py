@@ -36,6 +36,8 @@ def rows_for(
     first = weight.quantized(dtype)
     ours = [first, *(copy.deepcopy(first) for _ in range(copies_for(first.nbytes) - 1))]
     activations = args.activations or ("int8" if weight.is_ggml else "float")
+    if activations == "float" and args.dtype == "bfloat16" and not weight.is_ggml:
+        activations = "bfloat16"
     layers = {}
     for name in args.torch:
         peer = torch_peers.PEERS[name]
