@@ -16,7 +16,6 @@ _package.__path__ = [str(ROOT / "torchqkern" / "_formats")]
 _source = importlib.import_module("_described.source")
 
 FPX_WIDTHS = sorted({_source.FORMATS[name].block_bits for name in _source.FPX})
-CUDA_BLOCKS = sorted({_source.FORMATS[name].block for name in _source.ggml_on("cuda")})
 
 
 def write() -> None:

@@ -16,13 +16,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tools import cpu_isas, cuda_toolkit, format_headers
-from tools.format_headers import CUDA_BLOCKS, FPX_WIDTHS
+from tools.format_headers import FPX_WIDTHS
 
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
 KERNELS = sorted((CSRC / "cpu").glob("**/kernels/*.cpp"))
 BUILD = ROOT / "build" / "native"
 
+GGML_PARTS = 6  # kGgmlParts of csrc/cuda/linear/kernels.h
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 INCLUDES = [f"-I{CSRC}", f"-I{format_headers.FOLDER}"]
 CXX_FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", *INCLUDES]
@@ -100,7 +101,7 @@ def cuda_units(host: list[str], nvcc: list[str]) -> list[Unit]:
     cuda = CSRC / "cuda"
     parts = {
         cuda / "linear/fpx/instances.cu": ("TQ_BITS", FPX_WIDTHS),
-        cuda / "linear/ggml/instances.cu": ("TQ_BLOCK", CUDA_BLOCKS),
+        cuda / "linear/ggml/instances.cu": ("TQ_PART", range(GGML_PARTS)),
     }
     units = [Unit(source, host) for source in sorted(cuda.rglob("*.cpp"))]
     units += [Unit(source, nvcc) for source in sorted(set(cuda.rglob("*.cu")) - set(parts))]

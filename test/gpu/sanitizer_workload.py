@@ -21,12 +21,8 @@ def randn(device, dtype, *shape):
 
 def weights(hooks, device, halves, format):
     # Long enough to go round every ring.
-    rows, columns = (
-        37,
-        {1: 64 * 45 + (8 if format == "fp6_e3m2" else 3), 32: 64 * 45 + 32, 256: 64 * 44}[
-            lookup(format).block
-        ],
-    )
+    block, ragged = lookup(format).block, 8 if format == "fp6_e3m2" else 3
+    rows, columns = 37, 64 * 45 + ragged if block == 1 else (64 * 45 + 32) // block * block
     parts = random_canonical(format, rows, columns)
     weight = from_canonical(*parts, lookup(format), columns, torch.float32, torch.device(device))
     weight._canonical()

@@ -13,7 +13,7 @@ from torchqkern._formats import lookup
 @pytest.mark.parametrize("format", [*CUDA_GGML, *WIDTHS])
 @both_halves
 def test_every_tiling_on_a_ragged_shape(gpu, format, dtype):
-    columns = {1: 256 + 75, 32: 256 + 96, 256: 512}[lookup(format).block]
+    columns = {1: 256 + 75, 32: 256 + 96, 64: 256 + 64, 256: 512}[lookup(format).block]
     for plan in possible_plans(gpu, format, 1 if dtype == torch.float16 else 2, "backward"):
         case = Backward(gpu, format, 5, 64 + 37, columns, dtype)
         assert case.is_right(case.run(plan)), plan

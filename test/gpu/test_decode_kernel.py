@@ -37,7 +37,7 @@ def launches_of(emulator, op, case):
 def test_every_format_on_a_ragged_shape(gpu, format, dtype):
     """Warps take two steps each, and the last step is cut short where the format allows."""
     for tokens, short in [(1, 160), (7, 32)]:
-        columns = 17 * 256 - {1: short + 8, 32: short, 256: 0}[lookup(format).block]
+        columns = 17 * 256 - {1: short + 8, 32: short, 64: short + 32, 256: 0}[lookup(format).block]
         case = FusedLinear(format, (19,), columns, tokens, dtype, residual=True)
         assert is_rounded(run(gpu, case), case.expected())
 

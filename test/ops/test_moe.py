@@ -28,7 +28,7 @@ from support import (
 
 import torchqkern as tq
 from torchqkern import reference
-from torchqkern._formats import lookup
+from torchqkern._formats import ENCODED, lookup
 from torchqkern.cli._check import FFN_SLACK
 from torchqkern.reference.moe import ACTIVATIONS
 
@@ -61,9 +61,11 @@ def test_ffn_matches_the_reference(format, activations, backend):
     weights = gaussian(format, 4, 2 * inner, hidden), gaussian(format, 4, hidden, inner)
     x, (ids, router) = torch.randn(70, hidden), routing(70)
     expected = expected_ffn(x, *weights, ids, router)
+    # With no encoder, rows have random scales, which gives down's input outliers.
+    slack = FFN_SLACK if format in ENCODED else 1.5 * FFN_SLACK
     for n in backend.pick((1, 8, 70), (1, 8)):
         y = tq.moe_ffn(x[:n], *weights, ids[:n], router[:n], activations=activations)
-        assert_near(y, expected[:n], activations, FFN_SLACK)
+        assert_near(y, expected[:n], activations, slack)
 
 
 @only(lambda backend: backend.kind != "cuda")  # which rounds the input of `down` too

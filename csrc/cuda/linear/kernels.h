@@ -24,8 +24,11 @@ Kernels kernels_of(const Format& format);
 template <int Bits>
 Kernels fpx_kernels();
 
-// Likewise each size of block, from ggml/instances.cu.
-template <int Block>
+// Likewise each part of the GGML formats, from ggml/instances.cu.
+inline constexpr int kGgmlParts = 6;
+constexpr int part_of(FormatId id) { return static_cast<int>(id) % kGgmlParts; }
+
+template <int Part>
 Kernels ggml_kernels(FormatId id);
 
 }  // namespace tq::cuda

@@ -9,7 +9,7 @@ Kernels kernels_of(const Format& format) {
   switch (format.id) {
 #define TQ_GGML(name)  \
   case FormatId::name: \
-    return ggml_kernels<Described<FormatId::name>::kBlock>(format.id);
+    return ggml_kernels<part_of(FormatId::name)>(format.id);
 #define TQ_FPX(name, e, m) \
   case FormatId::name:     \
     return fpx_kernels<1 + e + m>();

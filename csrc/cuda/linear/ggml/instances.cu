@@ -1,4 +1,4 @@
-// The kernels of the GGML formats with TQ_BLOCK weights a block.
+// The kernels of the GGML formats of part TQ_PART.
 #include "cuda/linear/ggml/ranges_kernel.cuh"
 #include "cuda/linear/ggml/repack.h"
 #include "cuda/linear/kernels.h"
@@ -11,7 +11,7 @@ namespace {
 template <FormatId Id>
 Kernels kernels_if_compiled_here() {
   using F = Described<Id>;
-  if constexpr (F::kBlock == TQ_BLOCK) {
+  if constexpr (part_of(Id) == TQ_PART) {
     using Codec = ggml::Codec<Id>;
     static_assert(Codec::kBytes.stored() ==
                       kTileRows * kTileColumns * F::kBytes / F::kBlock + F::kCudaTilePadding,
@@ -30,7 +30,7 @@ Kernels kernels_if_compiled_here() {
 }  // namespace
 
 template <>
-Kernels ggml_kernels<TQ_BLOCK>(FormatId id) {
+Kernels ggml_kernels<TQ_PART>(FormatId id) {
 #define TQ_MATCH(name) \
   if (id == FormatId::name) return kernels_if_compiled_here<FormatId::name>();
   TQ_CUDA_FORMATS(TQ_MATCH)
