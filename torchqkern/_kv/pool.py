@@ -10,6 +10,8 @@ from torchqkern._kv.encoding import Encoding
 from torchqkern._kv.memory import allocate
 from torchqkern._ops import attention as kernels
 
+_ALIGNMENT = 64
+
 
 class Places(NamedTuple):
     """Where the keys of a step's sequences lie, on the device; see the op `paged_attention`.
@@ -23,8 +25,21 @@ class Places(NamedTuple):
     key_mask: Tensor | None = None
 
 
+def _part_bytes(encoding: Encoding, kv_heads: int, block_size: int) -> int:
+    size = kv_heads * block_size * encoding.row_bytes
+    return size + -size % _ALIGNMENT
+
+
+def block_bytes(encodings: tuple[Encoding, Encoding], kv_heads: int, block_size: int) -> int:
+    """Of a pool in another's memory."""
+    return sum(_part_bytes(encoding, kv_heads, block_size) for encoding in encodings)
+
+
 class Pool:
-    """`key_rows` and `value_rows` are (blocks, kv_heads, block_size, row)."""
+    """`key_rows` and `value_rows` are (blocks, kv_heads, block_size, row).
+
+    With `memory`, uint8 (blocks, `block_bytes`), they are views of that.
+    """
 
     def __init__(
         self,
@@ -33,13 +48,24 @@ class Pool:
         kv_heads: int,
         block_size: int,
         device: torch.device,
+        memory: Tensor | None = None,
     ) -> None:
         self.keys, self.values = encodings
         self.blocks, self.kv_heads, self.block_size = blocks, kv_heads, block_size
-        self.key_rows, self.value_rows = (
-            allocate(blocks, kv_heads, block_size, e.row_size, dtype=e.row_dtype, device=device)
-            for e in encodings
-        )
+        shape = kv_heads, block_size
+        if memory is None:
+            self.key_rows, self.value_rows = (
+                allocate(blocks, *shape, e.row_size, dtype=e.row_dtype, device=device)
+                for e in encodings
+            )
+        else:
+            parts = memory.split([_part_bytes(e, *shape) for e in encodings], 1)
+            self.key_rows, self.value_rows = (
+                part.view(e.row_dtype)[:, : kv_heads * block_size * e.row_size].unflatten(
+                    1, (*shape, e.row_size)
+                )
+                for part, e in zip(parts, encodings, strict=True)
+            )
 
     @property
     def device(self) -> torch.device:

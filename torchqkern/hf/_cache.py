@@ -188,6 +188,7 @@ class QuantCache(Cache):
         self.position: Tensor | None = None  # on the device, while a step is recorded
         self.replay: Any = None  # while decode steps go through a graph; see _replay.py
         self.queue: Any = None  # during a decode step on the CPU; see decoder/queue.py
+        self.batch: Any = None  # of a cache for many requests: what runs the decoder's step
         self.rope = _long_rope.Guard.of(config)
 
     @property

@@ -1,4 +1,4 @@
-"""What `generate` gains from optimize_: our cache by default, and a graph for each token."""
+"""What generation gains from optimize_: our cache by default, graphs, and `generate_batch`."""
 
 import weakref
 from typing import Any
@@ -8,6 +8,7 @@ from transformers import DynamicCache, GenerationMixin
 from torchqkern._formats import KV_DTYPES
 from torchqkern.hf import _long_rope
 from torchqkern.hf._attention import NAME
+from torchqkern.hf._batching import InitBatching
 from torchqkern.hf._cache import QuantCache
 from torchqkern.hf._replay import DecoderForward, Replay, arm, decoder_of
 from torchqkern.nn._override import Override
@@ -85,3 +86,4 @@ def speed_up_generate(model: Any) -> None:
         if DecoderForward.install(decoder_of(model)) and _CompiledCall.install(model):
             _IsCompiled.install(model)
         _PrepareCache.install(model)
+        InitBatching.install(model)

@@ -217,6 +217,8 @@ class DecoderForward(Override):
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         cache: Any = options.get("cache")
+        if type(cache) is QuantCache and cache.batch is not None:
+            return cache.batch(self.original)
         is_armed = not is_compiling() and type(cache) is QuantCache and cache.replay is not None
         if is_armed and not args and self._is_a_step(cache, options):
             inputs = (options.get(key) for key in ("input_ids", "attention_mask", "position_ids"))

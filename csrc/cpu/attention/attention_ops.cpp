@@ -109,6 +109,8 @@ Tensor rotated(const Tensor& x, int block, ScalarType type) {
   return run_kv_read({check_floats(x, "x"), block, type, parse_dtype(type, "dtype")});
 }
 
+}  // namespace
+
 // An output that is to be rotated stays in FP32 until then, and so needs a query of that type.
 std::tuple<Tensor, Tensor> run_paged_attention(PagedAttentionCall call) {
   const bool rotates = call.output_rotation > 1;
@@ -124,8 +126,6 @@ std::tuple<Tensor, Tensor> run_paged_attention(PagedAttentionCall call) {
   if (rotates) output = rotated(output, call.output_rotation, call.query.scalar_type());
   return {output, logsumexp};
 }
-
-}  // namespace
 
 std::tuple<Tensor, Tensor> run_attention(const AttentionCall& call) {
   const Tensor query = with_dense_rows(call.query);

@@ -19,11 +19,14 @@ inline StridedRows strided(const Tensor& t, const KvRows& rows) {
 }
 
 std::tuple<Tensor, Tensor> run_attention(const AttentionCall& call);
+std::tuple<Tensor, Tensor> run_paged_attention(PagedAttentionCall call);
 void run_kv_write(const KvWriteCall& call);
+void run_kv_write_slots(const KvWriteSlotsCall& call);
 Tensor run_kv_read(const KvReadCall& call);
 
 // These take their schemas' arguments, on the CPU.
-inline constexpr auto attention_op = Checked<check_attention, run_attention>::call;
-inline constexpr auto kv_write_op = Checked<check_kv_write, run_kv_write>::call;
+inline constexpr auto paged_attention_op =
+    Checked<check_paged_attention, run_paged_attention>::call;
+inline constexpr auto kv_write_slots_op = Checked<check_kv_write_slots, run_kv_write_slots>::call;
 
 }  // namespace tq::cpu::attention

@@ -34,6 +34,8 @@ std::vector<int64_t> slot_offsets(const Tensor& pool, const Tensor& slots) {
   return offsets;
 }
 
+}  // namespace
+
 void run_kv_write_slots(const KvWriteSlotsCall& call) {
   const std::vector<int64_t> offsets = slot_offsets(call.cache.tensor, call.slots);
   StridedRows destination = writable(call.cache);
@@ -41,8 +43,6 @@ void run_kv_write_slots(const KvWriteSlotsCall& call) {
   destination.first_offsets = offsets.data();
   write(call.rows, destination);
 }
-
-}  // namespace
 
 Tensor run_kv_read(const KvReadCall& call) {
   const Tensor source = with_dense_rows(call.source.tensor);

@@ -1,49 +1,12 @@
-// torchqkern/_kv/balance.py says how keys and queries are changed on the way.
 #include "cpu/layer/cached.h"
 
 #include <numeric>
 
 #include "cpu/attention/attention.h"
-#include "cpu/attention/binding.h"
-#include "cpu/layer/buffer.h"
+#include "cpu/layer/turning.h"
 
 namespace tq::cpu::attention {
 namespace {
-
-// (heads, length, dim), where heads are counted through the batch.
-struct NewRows {
-  void* data;
-  DType dtype;
-  int64_t heads, length;
-  int dim;
-
-  uint8_t* row(int64_t index) const {
-    return static_cast<uint8_t*>(data) + index * dim * size_of(dtype);
-  }
-};
-
-// Writes x's rows to y as `dtype`, each after change(head, row, floats) and a Hadamard rotation in
-// blocks of `block`.
-template <class Change>
-NewRows turned(const Pass& pass, const NewRows& x, int block, DType dtype, void* y,
-               const Change& change) {
-  constexpr double kWork = 4;  // for each number
-  const NewRows out{y, dtype, x.heads, x.length, x.dim};
-  const KernelTable& kernels = active_kernels();
-  for_each_task(pass.machine.threads, x.heads, kWork * x.heads * x.length * x.dim,
-                [&](int64_t head) {
-                  alignas(64) float floats[kMaxHeadDim];
-                  for (int64_t row = head * x.length; row < (head + 1) * x.length; ++row) {
-                    kernels.read_row(float_format(x.dtype).id, x.row(row), x.dim, floats);
-                    change(head, row, floats);
-                    if (block > 1) kernels.hadamard(floats, x.dim, block);
-                    kernels.write_floats(floats, x.dim, dtype, out.row(row));
-                  }
-                });
-  return out;
-}
-
-void unchanged(int64_t, int64_t, float*) {}
 
 // The keys or the values of a cache, which have room for the new ones.
 class Stored {
@@ -97,37 +60,6 @@ class Stored {
   int dim_;
   uint8_t* data_;
   std::vector<StridedRows::Axis> axes_;
-};
-
-// The offsets and scales of each KV head. Heads are counted through the batch.
-class Balance {
- public:
-  Balance(const Pass& pass, const Tensor& balance, HeadSizes sizes)
-      : floats_(balance, "a balance"),
-        dim_(sizes.head_dim),
-        group_(sizes.query_heads / sizes.kv_heads) {
-    TQ_CHECK(
-        floats_.dtype == DType::f32 && balance.numel() == pass.batch * sizes.kv_heads * 2 * dim_,
-        "a balance must hold two float32 rows for each KV head, got ", shape_text(balance.sizes()));
-    data_ = static_cast<const float*>(floats_.data());
-  }
-
-  void apply(int64_t kv_head, float* key) const {
-    const float *offset = data_ + kv_head * 2 * dim_, *scale = offset + dim_;
-    for (int64_t i = 0; i < dim_; ++i) key[i] = (key[i] - offset[i]) / scale[i];
-  }
-
-  // `lacking`, if not null, gets what the query's dot products with stored keys lack.
-  void meet(int64_t head, float* query, float* lacking) const {
-    const float *offset = data_ + head / group_ * 2 * dim_, *scale = offset + dim_;
-    if (lacking) *lacking = std::inner_product(query, query + dim_, offset, 0.0);
-    for (int64_t i = 0; i < dim_; ++i) query[i] *= scale[i];
-  }
-
- private:
-  Floats floats_;
-  const float* data_;
-  int64_t dim_, group_;
 };
 
 MaskView checked_mask(const Parts& parts, Listed place, ShapeView logits) {
@@ -185,51 +117,19 @@ void append_and_attend(const Pass& pass, const Parts& parts, const CachePart& pa
                        const Heads& heads, void* y) {
   const Stored keys(pass, parts.tensor(part.keys), name_in(part.key_format), part, sizes);
   const Stored values(pass, parts.tensor(part.values), name_in(part.value_format), part, sizes);
-  TQ_CHECK(sizes.query_heads % sizes.kv_heads == 0,
-           "query heads must be a multiple of KV heads, got ", sizes.query_heads, " and ",
-           sizes.kv_heads);
   check_logit_options(part.scale, part.softcap, part.is_causal ? Causal::lower_right : Causal::none,
                       part.window);
-  const int dim = sizes.head_dim;
-  const int key_block = check_rotation(part.key_rotation, "key_rotation", dim);
-  const int value_block = check_rotation(part.value_rotation, "value_rotation", dim);
+  const Turns turns{part.key_rotation, part.value_rotation,
+                    part.balance ? &parts.tensor(part.balance) : nullptr, part.softcap != 0};
   const MaskView mask =
       checked_mask(parts, part.mask, {pass.batch, sizes.query_heads, pass.length, keys.count()});
-  if (pass.tokens() == 0) return;
-
-  NewRows query{heads.query, pass.dtype, pass.batch * sizes.query_heads, pass.length, dim};
-  NewRows key{heads.key, pass.dtype, pass.batch * sizes.kv_heads, pass.length, dim}, value = key;
-  value.data = heads.value;
-  std::vector<Buffer> buffers;
-  const auto room = [&](const NewRows& rows, DType dtype) {
-    return buffers.emplace_back(rows.heads * rows.length * dim, dtype).data();
-  };
-  const auto turn = [&](NewRows& rows, int block, DType dtype, const auto& change) {
-    rows = turned(pass, rows, block, dtype, room(rows, dtype), change);
-  };
-  // A rotation can gather more in one value than FP16 holds.
-  const DType wide = pass.dtype == DType::f16 ? DType::f32 : pass.dtype;
-  std::vector<float> offsets;
-  if (part.key_rotation) {
-    const Balance balance(pass, parts.tensor(part.balance), sizes);
-    if (part.softcap != 0) offsets.resize(query.heads * query.length);
-    turn(query, key_block, wide, [&](int64_t head, int64_t row, float* x) {
-      balance.meet(head, x, offsets.empty() ? nullptr : &offsets[row]);
-    });
-    turn(key, key_block, DType::f32,
-         [&](int64_t head, int64_t, float* x) { balance.apply(head, x); });
-  } else if (part.value_rotation && wide != pass.dtype) {
-    turn(query, 1, wide, unchanged);
-  }
-  if (part.value_rotation) turn(value, value_block, wide, unchanged);
-  keys.append(pass, key);
-  values.append(pass, value);
-
-  NewRows output = query;
-  output.data = part.value_rotation || query.dtype != pass.dtype ? room(query, query.dtype) : y;
-  attend_to(pass, part, sizes, query, keys, values, mask,
-            offsets.empty() ? nullptr : offsets.data(), output.data);
-  if (output.data != y) turned(pass, output, value_block, pass.dtype, y, unchanged);
+  as_stored(pass, sizes, turns, heads, y,
+            [&](const NewRows& query, const NewRows& key, const NewRows& value, float* offsets,
+                void* out) {
+              keys.append(pass, key);
+              values.append(pass, value);
+              attend_to(pass, part, sizes, query, keys, values, mask, offsets, out);
+            });
 }
 
 }  // namespace tq::cpu::attention

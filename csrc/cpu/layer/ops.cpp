@@ -4,6 +4,7 @@
 
 #include "cpu/layer/buffer.h"
 #include "cpu/layer/cached.h"
+#include "cpu/layer/turning.h"
 
 namespace tq::cpu {
 namespace {
@@ -47,8 +48,9 @@ std::tuple<Tensor, Tensor, Tensor> before_attention_op(const Tensor& x, const Te
   return {q, k, v};
 }
 
-Tensor append_and_attend_op(const Tensor& query, const Tensor& key, const Tensor& value,
-                            const Tensors& tensors, const Tensor& bytes) {
+// Gives y after run(pass, sizes, heads, y). All four are (batch, their heads, length, head_dim).
+template <class Run>
+Tensor attended(const Tensor& query, const Tensor& key, const Tensor& value, const Run& run) {
   check_rank(query, "query", 4, "(batch, heads, length, head_dim)");
   const Pass pass(query.scalar_type(), query.size(0), query.size(2), 0);
   const Tensor q = checked_heads(pass, query, "query"), k = checked_heads(pass, key, "key"),
@@ -57,10 +59,50 @@ Tensor append_and_attend_op(const Tensor& query, const Tensor& key, const Tensor
            "query, key and value must have one head size, and the latter two one shape");
   const HeadSizes sizes({q.size(3), q.size(1) * q.size(3), k.size(1) * k.size(3)});
   const Tensor y = new_heads(pass, sizes.query_heads, sizes.head_dim);
-  attention::append_and_attend(pass, Parts(tensors), part_in<CachePart>(bytes), sizes,
-                               {q.mutable_data_ptr(), k.mutable_data_ptr(), v.mutable_data_ptr()},
-                               y.mutable_data_ptr());
+  run(pass, sizes, Heads{q.mutable_data_ptr(), k.mutable_data_ptr(), v.mutable_data_ptr()},
+      y.mutable_data_ptr());
   return y;
+}
+
+Tensor append_and_attend_op(const Tensor& query, const Tensor& key, const Tensor& value,
+                            const Tensors& tensors, const Tensor& bytes) {
+  return attended(query, key, value, [&](const Pass& pass, HeadSizes sizes, Heads heads, void* y) {
+    attention::append_and_attend(pass, Parts(tensors), part_in<CachePart>(bytes), sizes, heads, y);
+  });
+}
+
+// kv_write_slots and paged_attention, with each token a sequence of length 1.
+Tensor write_and_attend_op(const Tensor& query, const Tensor& key, const Tensor& value,
+                           const Tensor& key_pool, const Tensor& value_pool, const Text& key_format,
+                           const Text& value_format, const OptionalTensor& balance,
+                           int64_t key_rotation, int64_t value_rotation, const Tensor& slots,
+                           const Tensor& block_table, const Tensor& query_starts,
+                           const Tensor& key_lengths, double scale, double softcap,
+                           int64_t window) {
+  using namespace attention;
+  const Turns turns{key_rotation, value_rotation, balance ? &*balance : nullptr, softcap != 0};
+  return attended(query, key, value, [&](const Pass& pass, HeadSizes sizes, Heads heads, void* y) {
+    TQ_CHECK(pass.length == 1, "query must have a length of 1, got ", pass.length);
+    const auto view = [&](const NewRows& x) {
+      const int64_t count = x.heads / pass.batch, dim = x.dim;
+      return torch::stable::from_blob(x.data, {pass.batch, count, dim}, {count * dim, dim, 1},
+                                      query.device(),
+                                      x.dtype == DType::f32 ? ScalarType::Float : pass.type);
+    };
+    as_stored(
+        pass, sizes, turns, heads, y,
+        [&](const NewRows& q, const NewRows& k, const NewRows& v, float* lacking, void* out) {
+          kv_write_slots_op(key_pool, view(k), slots, key_format);
+          kv_write_slots_op(value_pool, view(v), slots, value_format);
+          OptionalTensor offsets;
+          if (lacking)
+            offsets = torch::stable::squeeze(view({lacking, DType::f32, q.heads, 1, 1}), 2);
+          const Tensor result = std::get<0>(paged_attention_op(
+              view(q), key_pool, value_pool, key_format, value_format, block_table, query_starts,
+              key_lengths, std::nullopt, scale, softcap, window, std::nullopt, offsets, 1));
+          std::memcpy(out, result.const_data_ptr(), q.heads * q.dim * size_of(q.dtype));
+        });
+  });
 }
 
 Tensor after_attention_op(const Tensor& x, const Tensor& attended, const Tensors& tensors,
@@ -123,6 +165,11 @@ STABLE_TORCH_LIBRARY(_torchqkern, m) {
   m.def("before_attention(Tensor x, Tensor cos, Tensor sin, " TQ_PARTS
         ") -> (Tensor, Tensor, Tensor)");
   m.def("append_and_attend(Tensor query, Tensor key, Tensor value, " TQ_CACHES ") -> Tensor");
+  m.def(
+      "write_and_attend(Tensor query, Tensor key, Tensor value, Tensor(a!) key_pool, "
+      "Tensor(b!) value_pool, str key_format, str value_format, Tensor? balance, "
+      "int key_rotation, int value_rotation, Tensor slots, Tensor block_table, "
+      "Tensor query_starts, Tensor key_lengths, float scale, float softcap, int window) -> Tensor");
   m.def("after_attention(Tensor x, Tensor attended, " TQ_PARTS ") -> Tensor");
   m.def("run_layers(Tensor x, Tensor[] weights, " TQ_CACHES ") -> Tensor");
 }
@@ -131,6 +178,7 @@ STABLE_TORCH_LIBRARY_IMPL(_torchqkern, CPU, m) {
   m.impl("rms_norm", TORCH_BOX(&rms_norm_op));
   m.impl("before_attention", TORCH_BOX(&before_attention_op));
   m.impl("append_and_attend", TORCH_BOX(&append_and_attend_op));
+  m.impl("write_and_attend", TORCH_BOX(&write_and_attend_op));
   m.impl("after_attention", TORCH_BOX(&after_attention_op));
   m.impl("run_layers", TORCH_BOX(&run_layers_op));
 }

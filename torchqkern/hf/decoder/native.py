@@ -14,6 +14,8 @@ from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
 
 from torchqkern._architectures.layer import Called, Mlp
+from torchqkern._kv.batch import BatchStep
+from torchqkern.hf._attention import planned_window
 from torchqkern.hf._cache import QuantCache, QuantLayer
 from torchqkern.hf._mask import Pattern
 from torchqkern.hf.decoder.layer import FusedLayer
@@ -34,6 +36,7 @@ _rms_norm, _append_and_attend = (
     _private.rms_norm.default._op,
     _private.append_and_attend.default._op,
 )
+_write_and_attend = _private.write_and_attend.default._op
 _before, _after = _private.before_attention.default._op, _private.after_attention.default._op
 
 
@@ -116,14 +119,19 @@ class NativeLayer(FusedLayer):
         norm = self.lone_norms[which]
         return _rms_norm(x, *norm) if norm else x  # type: ignore[no-any-return]
 
-    def cached_in(self, cache: Any) -> QuantLayer | None:
-        """Its layer of the cache, if the native calls can append to that and attend."""
+    def _layer_of(self, cache: Any) -> Any:
+        """Its layer of the cache, if the native calls can write to that and attend."""
         layer = cache.layers[self.index] if type(cache) is QuantCache else None
-        if type(layer) is not QuantLayer or layer.step is not None or (rows := layer.rows) is None:
+        if type(layer) is not QuantLayer or (rows := layer.rows) is None:
             return None
         if self.sinks is not None or self.kind.attention.shared_kv:
             return None
-        return layer if rows.length and not (rows.keys.padding or rows.values.padding) else None
+        return None if rows.keys.padding or rows.values.padding else layer
+
+    def cached_in(self, cache: Any) -> Any:
+        """The same, if they can append to it."""
+        layer = self._layer_of(cache)
+        return layer if layer is not None and layer.step is None and layer.rows.length else None
 
     def cache_part(
         self, parts: Parts, layer: Any, count: int, pattern: Pattern
@@ -140,9 +148,18 @@ class NativeLayer(FusedLayer):
         )
         return part, kept
 
+    def _write_and_attend(self, layer: Any, qkv: Any, pattern: Pattern) -> Tensor:
+        step, pool, keys, values = layer.step, layer.rows.pool, layer.rows.keys, layer.rows.values
+        return _write_and_attend(  # type: ignore[no-any-return]
+            *(*qkv, pool.key_rows, pool.value_rows, keys.format, values.format),
+            *(keys.balance, keys.rotation, values.rotation, step.slots, *step.places[:3]),
+            *(*self.logits, planned_window(pattern)),
+        )
+
     def attend(self, qkv: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
-        layer: Any = self.cached_in(cache)
-        if layer is None:
+        if (layer := self._layer_of(cache)) is not None and type(layer.step) is BatchStep:
+            return self._write_and_attend(layer, qkv, pattern)
+        if self.cached_in(cache) is None:
             return super().attend(qkv, pattern, cache, options)
         parts, key = Parts(), qkv[1]
         part, kept = self.cache_part(parts, layer, key.shape[2], pattern)

@@ -14,6 +14,7 @@ from torchqkern._backends.layout import check_device
 from torchqkern._weights.tensor import check_dtype
 from torchqkern.distributed._collectives import checked_group
 from torchqkern.hf._attention import NAME
+from torchqkern.hf._batching import InitBatching
 from torchqkern.hf.decoder.optimize import optimize_
 
 if TYPE_CHECKING:
@@ -107,6 +108,7 @@ def load_gguf(
         model = load_model(file, placement, attn_implementation, group)
     if optimize and attn_implementation == NAME:
         optimize_(model)
+    InitBatching.install(model)
     return model
 
 
