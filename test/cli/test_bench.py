@@ -11,7 +11,8 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from torchqkern.cli import bench
+from torchqkern.cli import _sequences, bench
+from torchqkern.hf._batching.steps import Steps
 
 
 def shapes(passes):
@@ -164,3 +165,26 @@ def test_compare_refuses_other_files(content, cause, run, tmp_path):
     (tmp_path / "b.json").write_text(content)
     good = report(tmp_path / "a.json", {"n_gen": 1, "avg_ts": 1})
     run.refuses(cause, "bench compare", good, tmp_path / "b.json")
+
+
+def test_parallel_sequences_share_each_pass(run, files, monkeypatch):
+    seen, call = [], Steps.__call__
+
+    def watching(steps, ids, parts):
+        logits = call(steps, ids, parts)
+        seen.append(([(int(p.request_id), p.past, p.tokens) for p in parts], len(logits)))
+        return logits
+
+    monkeypatch.setattr(Steps, "__call__", watching)
+    monkeypatch.setattr(_sequences, "time", SimpleNamespace(perf_counter=lambda: len(seen)))
+    words = "bench -npl 3 -p 0 -n 0 -pg 4,2 -d 1 -ub 7 -r 1 --no-warmup"
+    (row,) = json.loads(run(words, "-o json -m", files.gguf).out)
+    assert seen == [
+        ([(0, 0, 1), (1, 0, 1), (2, 0, 1)], 3),
+        ([(0, 1, 4), (1, 1, 3)], 1),
+        ([(1, 4, 1), (2, 1, 4)], 2),
+        ([(0, 5, 1), (1, 5, 1), (2, 5, 1)], 3),
+        ([(0, 6, 1), (1, 6, 1), (2, 6, 1)], 3),
+    ]
+    assert (row["n_parallel"], row["avg_ts"]) == (3, 3 * (4 + 2) / 4)
+    assert "pp4+tg2 @ d1 x 3" in run(words, "-m", files.gguf).out

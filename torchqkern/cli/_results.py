@@ -28,7 +28,8 @@ def setting(row: Row, key: str) -> str:
 
 def test_name(row: Row) -> str:
     parts = [f"{name}{row[key]}" for name, key in (("pp", "n_prompt"), ("tg", "n_gen")) if row[key]]
-    return "+".join(parts) + (f" @ d{row['n_depth']}" if row.get("n_depth") else "")
+    depth = f" @ d{row['n_depth']}" if row.get("n_depth") else ""
+    return "+".join(parts) + depth + (f" x {row['n_parallel']}" if row.get("n_parallel") else "")
 
 
 def speed(row: Row) -> str:

@@ -1,4 +1,4 @@
-"""Time prompts and decoding, as llama-bench does."""
+"""Time prompts and decoding, as llama-bench and llama-batched-bench do."""
 
 import argparse
 import gc
@@ -20,9 +20,11 @@ from torchqkern.cli import _devices, _models, _options, _results
 from torchqkern.cli._console import markdown, mebibytes, progress
 from torchqkern.cli._engine import Engine, check_context, speed_up
 from torchqkern.cli._options import add_list, integer
+from torchqkern.cli._sequences import Sequences
 from torchqkern.nn._convert import formats_of, parameter_bytes
 
 _MOST_TESTS = 100_000
+_MOST_SEQUENCES = 4096
 _STEPS_TO_RECORD = 2  # a cache's first token is a prompt, and its next step is recorded
 
 
@@ -31,6 +33,7 @@ class Test:
     n_prompt: int
     n_gen: int
     n_depth: int
+    n_parallel: int = 0  # 0 for one sequence in a cache of its own
 
     @property
     def context(self) -> int:
@@ -46,8 +49,8 @@ def _pair(text: str) -> tuple[int, int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Options for the model, -p, -n and -d take lists such as 1,2,4 and ranges such as 1-8 or "
-        "64-512*2. Every combination is timed."
+        "Options for the model, -p, -n, -d and -npl take lists such as 1,2,4 and ranges such as "
+        "1-8 or 64-512*2. Every combination is timed."
     )
     _options.add_model_options(parser, lists=True)
     for flags, text in {
@@ -56,6 +59,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("-d", "--n-depth"): "tokens in the cache before a test (default: 0)",
     }.items():
         add_list(parser, *flags, type=integer(0), metavar="N", help=text)
+    add_list(
+        parser,
+        "-npl",
+        "--n-parallel",
+        type=integer(1, _MOST_SEQUENCES),
+        metavar="N",
+        help="run each test on this many sequences at once, in a paged cache, and count all tokens",
+    )
     parser.add_argument(
         "-pg",
         type=_pair,
@@ -79,10 +90,11 @@ def _tests(args: argparse.Namespace) -> list[Test]:
         raise ValueError("there is nothing to time: -p and -n are both 0")
     lists = [sizes, args.n_depth, args.format, args.dtype, args.cache_type_k, args.cache_type_v]
     lists += [args.device, args.n_gpu_layers, args.batch_size, args.ubatch_size, args.threads]
-    count = math.prod(len(values) for values in lists if values)
+    count = math.prod(len(values) for values in (*lists, args.n_parallel) if values)
     if count > _MOST_TESTS:
         raise ValueError(f"the options make {count:,} tests, and at most {_MOST_TESTS:,} are run")
-    return [Test(pp, tg, depth) for depth in args.n_depth or [0] for pp, tg in sizes]
+    kinds = product(args.n_parallel or [0], args.n_depth or [0], sizes)
+    return [Test(pp, tg, depth, parallel) for parallel, depth, (pp, tg) in kinds]
 
 
 def _seconds(engine: Engine, n_prompt: int, n_gen: int) -> float:
@@ -123,6 +135,22 @@ def _samples(engine: Engine, test: Test, args: argparse.Namespace, bar: Any) -> 
         seconds = _seconds(repetition, test.n_prompt, test.n_gen)
         del repetition  # before the next copies the cache
         samples.append((test.n_prompt + test.n_gen) / seconds)
+        bar.update()
+    return samples
+
+
+def _parallel_samples(
+    engine: Engine, test: Test, args: argparse.Namespace, bar: Any
+) -> list[float]:
+    torch.manual_seed(0)
+    sequences = Sequences(engine, test.n_parallel, test.context)
+    sequences.seconds(0, test.n_depth, 0)
+    if args.warmup:
+        sequences.seconds(test.n_depth, test.n_prompt, min(test.n_gen, 1))
+    samples = []
+    for _ in range(args.repetitions):
+        seconds = sequences.seconds(test.n_depth, test.n_prompt, test.n_gen)
+        samples.append(test.n_parallel * (test.n_prompt + test.n_gen) / seconds)
         bar.update()
     return samples
 
@@ -176,7 +204,9 @@ def _rows(
             for (type_k, type_v, ubatch, threads), test in runs:
                 torch.set_num_threads(threads)
                 engine = Engine(model, type_k, type_v, ubatch)
-                samples = _samples(engine, test, args, bar)
+                samples = (_parallel_samples if test.n_parallel else _samples)(
+                    engine, test, args, bar
+                )
                 yield about | {
                     "type_k": engine.type_k,
                     "type_v": engine.type_v,

@@ -10,7 +10,7 @@ from torchqkern.cli._console import markdown, plain
 from torchqkern.cli._results import SETTINGS, Row, setting, speed, test_name
 from torchqkern.cli._text import read_text
 
-_NUMBERS = ("n_prompt", "n_gen", "n_depth", "avg_ts", "stddev_ts")
+_NUMBERS = ("n_prompt", "n_gen", "n_depth", "n_parallel", "avg_ts", "stddev_ts")
 _LONGEST_SETTING = 4096
 
 
@@ -35,7 +35,7 @@ def _read(path: str) -> list[Row]:
         raise ValueError(f"{wrong}: it must be a list of tests")
     for index, row in enumerate(rows, 1):
         for key in _NUMBERS:
-            value = row.get(key, 0 if key == "n_depth" else None)
+            value = row.get(key, 0 if key in ("n_depth", "n_parallel") else None)
             is_count = type(value) in (int, float) and 0 <= value < math.inf
             if not is_count or (key == "avg_ts" and value == 0):
                 raise ValueError(f"{wrong}: the {key} of test {index} is {value!r:.40}")
