@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SHORT = {"generate": "-n 4", "perplexity": "-c 32", "bench": "-p 8 -n 2 -r 1"}
+SHORT["serve"] = "--port 0 --kv-memory 1M"
 
 
 def commands(page):
@@ -22,6 +23,7 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_commands_run(page, run, files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: print("would serve until stopped"))
     shutil.copytree(files.folder, "HuggingFaceTB/SmolLM2-135M-Instruct")
     shutil.copy(files.text, "text.txt")
     for line in commands(page):

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from torchqkern.cli import bench, check, compare, generate, info, perplexity, quantize
+from torchqkern.cli import bench, check, compare, generate, info, perplexity, quantize, serve
 from torchqkern.cli._console import line, note, plain, reason
 
 _COMMANDS: dict[str, Any] = {
@@ -22,6 +22,7 @@ _COMMANDS: dict[str, Any] = {
     "check": check,
     "quantize": quantize,
     "generate": generate,
+    "serve": serve,
     "perplexity": perplexity,
     "bench": bench,
     "bench compare": compare,

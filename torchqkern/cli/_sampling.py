@@ -54,7 +54,22 @@ def follow_file(args: argparse.Namespace, config: Any) -> None:
             setattr(args, option, getattr(config, name, None))
 
 
-def _check_finite(highest: Tensor) -> None:
+def end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    ids = model.generation_config.eos_token_id
+    ids = [*ids] if isinstance(ids, list) else [ids]
+    return _known(model, [*ids, tokenizer.eos_token_id])
+
+
+def suppressed_tokens(model: Any) -> list[int]:
+    return _known(model, model.generation_config.suppress_tokens or [])
+
+
+def _known(model: Any, tokens: list[Any]) -> list[int]:
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    return [token for token in tokens if token is not None and 0 <= token < vocabulary]
+
+
+def check_finite(highest: Tensor | float) -> None:
     """It waits for the device, so it comes once all of a token's work is queued."""
     if not math.isfinite(highest):
         raise ValueError("the model's logits are not finite; if --dtype is f16, try bf16")
@@ -81,9 +96,9 @@ class Sampler:
         else:
             self.generator.manual_seed(args.seed)
 
-    def __call__(self, logits: Tensor, history: list[int]) -> int:
-        args, logits = self.args, logits.to(torch.float32, copy=True)
-        highest = logits.max()
+    def adjust(self, logits: Tensor, history: list[int]) -> None:
+        """Bans and penalizes tokens, in place."""
+        args = self.args
         if len(self.banned):
             self.banned = self.banned.to(logits.device)
             logits.index_fill_(0, self.banned, -torch.inf)
@@ -94,14 +109,25 @@ class Sampler:
             logits[recent] = (seen / args.repeat_penalty).where(
                 seen > 0, seen * args.repeat_penalty
             )
-        if args.temp == 0:
-            token = logits.argmax()
-            _check_finite(highest)
-            return int(token)
-        candidates = logits[None].topk(args.top_k if 0 < args.top_k < len(logits) else len(logits))
-        _check_finite(highest)
-        scores, tokens = (part.cpu() for part in candidates)
+
+    def top_k(self, vocabulary: int) -> int:
+        return self.args.top_k if 0 < self.args.top_k < vocabulary else vocabulary
+
+    def draw(self, scores: Tensor, tokens: Tensor) -> int:
+        """From the candidates that top-k has left, each (1, k) on the CPU."""
         for keep in self.filters:
             scores = keep(tokens, scores)  # type: ignore[arg-type]
-        chances = ((scores[0] - scores.max()).double() / args.temp).softmax(0)
+        chances = ((scores[0] - scores.max()).double() / self.args.temp).softmax(0)
         return int(tokens[0, torch.multinomial(chances, 1, generator=self.generator)])
+
+    def __call__(self, logits: Tensor, history: list[int]) -> int:
+        logits = logits.to(torch.float32, copy=True)
+        highest = logits.max()
+        self.adjust(logits, history)
+        if self.args.temp == 0:
+            token = logits.argmax()
+            check_finite(highest)
+            return int(token)
+        scores, tokens = logits[None].topk(self.top_k(len(logits)))
+        check_finite(highest)
+        return self.draw(scores.cpu(), tokens.cpu())

@@ -102,12 +102,6 @@ def _refuse_a_huge_prompt(tokenizer: Any, text: str, limit: Limit) -> None:
         raise _no_room(f"over {most:,}", limit)
 
 
-def _ends(model: Any, tokenizer: Any) -> list[int]:
-    ids = model.generation_config.eos_token_id
-    ids = [*ids] if isinstance(ids, list) else [ids]
-    return [token for token in [*ids, tokenizer.eos_token_id] if token is not None]
-
-
 @torch.inference_mode()
 def _limit(engine: Engine, args: argparse.Namespace) -> Limit:
     check_context(engine.model, args.ctx_size, "--ctx-size")
@@ -132,9 +126,8 @@ def _answer(
     wanted = sys.maxsize if args.n_predict == -1 else len(ids) + args.n_predict
     # A cache that grows takes up to half as much again, so one under a cap is made whole.
     engine.clear(reserve=0 if args.kv_memory is None else min(wanted, limit), whole=len(ids))
-    ends = [end for end in _ends(engine.model, tokenizer) if end < engine.vocabulary]
-    suppressed = engine.model.generation_config.suppress_tokens or []
-    never = [token for token in suppressed if 0 <= token < engine.vocabulary]
+    ends = _sampling.end_tokens(engine.model, tokenizer)
+    never = _sampling.suppressed_tokens(engine.model)
     sample, streamer = _sampling.Sampler(args, ends, never), Streamer(tokenizer)
 
     with progress("prompt", len(ids), "token") as bar:
