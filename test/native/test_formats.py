@@ -83,7 +83,7 @@ def test_random_blocks_have_moderate_scales(format):
     data, scales = random_canonical(format, 64, 1024)
     values = reference.dequantize(data, scales, format, 1024)
     assert 1e-4 < values.abs().mean() < 2 and values.abs().max() < 64
-    assert len(data.unique()) == 256
+    assert len(data.unique()) >= (243 if lookup(format).usual_bytes else 256)
 
 
 @pytest.mark.parametrize("format", GGML)

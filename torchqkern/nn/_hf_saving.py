@@ -161,7 +161,8 @@ def _is_new_list(holder: nn.Module) -> bool:
 
     transformers slices the list of layers in every forward, and each slice is such a list.
     """
-    callers = (frame.f_code for frame, _ in islice(walk_stack(sys._getframe()), 8))
+    # Not from this frame: that would be a cycle, and keep every caller's variables alive.
+    callers = (frame.f_code for frame, _ in islice(walk_stack(sys._getframe(1)), 7))
     return type(holder) is nn.ModuleList and nn.ModuleList.__init__.__code__ in callers
 
 
