@@ -63,6 +63,8 @@ def ragged_width(format, least):
 
 def quant_linear(format, device="cpu", in_features=64, out_features=40, **options):
     linear = torch.nn.Linear(in_features, out_features, device=device, **options)
+    if lookup(format).name not in ENCODED:
+        return tq.nn.QuantLinear(sample_weight(linear.weight.detach(), format), linear.bias)
     return tq.nn.QuantLinear.from_linear(linear, format)
 
 

@@ -17,6 +17,7 @@ from support import (
     quant_linear,
     random_weight,
     reloaded,
+    sample_weight,
 )
 
 import torchqkern as tq
@@ -31,7 +32,7 @@ def case(kind, format="q4_0", dtype=torch.float32, tokens=7):
     x = torch.randn(tokens, 512, dtype=dtype)
     if kind != "experts":
         return quant_linear(format, in_features=512, out_features=37, dtype=dtype), [x]
-    gate_up, down = (tq.quantize(torch.randn(5, 512, k) / 16, format) for k in (512, 256))
+    gate_up, down = (sample_weight(torch.randn(5, 512, k) / 16, format) for k in (512, 256))
     biases = {
         name: torch.randn(5, 512, dtype=dtype, requires_grad=True)
         for name in ("gate_up_bias", "down_bias")

@@ -58,8 +58,10 @@ class GgmlStep {
 
  private:
   static constexpr int kBody = kBytes.body;
-  // Offsets take registers, so the last tile waits for those of the first.
+  // Offsets take registers, so the last tile waits for those of the first or, with high
+  // bits too, of the second.
   static constexpr bool kLoadsLate = kHasOffsets && !OneToken;
+  static constexpr int kLateSpan = ggml::layout<Id>().code.high.width > 0 ? 4 : 2;
 
   // products += the codes of one half of a span, times b.
   __device__ void multiply_codes(float (&products)[4], int span, int half, uint32_t b0,
@@ -81,7 +83,7 @@ class GgmlStep {
     }
 #pragma unroll
     for (unsigned span = 0; span < kSpans; ++span) {
-      if (span % 2 == 0) tiles_[span / 2].expand_codes();
+      if (span % 2 == 0) tiles_[span / 2].expand_codes(lane_);
       ptx::load_matrices(b, lane_ % 8 == span ? static_cast<const void*>(x) : &notes().zeros);
       multiply_codes(products[0], span, 0, b[0], b[1]);
       multiply_codes(products[1], span, 1, b[2], b[3]);
@@ -103,9 +105,9 @@ class GgmlStep {
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
       if (kHasOffsets && span > 0) ptx::sync_warp();  // or ptxas would run ahead, and spill
-      if (kLoadsLate && span == 2)
+      if (kLoadsLate && span == kLateSpan)
         tiles_[kStepTiles - 1].template load_codes<ReadOnce>(last_, lane_);
-      if (span % 2 == 0) tiles_[span / 2].expand_codes();
+      if (span % 2 == 0) tiles_[span / 2].expand_codes(lane_);
       uint32_t b[4];
       ptx::load_matrices(b, x + span * 2 * kSpanColumns);
 #pragma unroll

@@ -40,7 +40,7 @@ TQ_FPX_FORMATS(TQ_ASSERT)
 
 // Calls f with a null pointer to the format's kind of step.
 template <DType T, bool OneToken, class F>
-__device__ void with_step_of(const Run& run, F f) {
+__device__ __forceinline__ void with_step_of(const Run& run, F f) {
   switch (run.format) {
 #define TQ_CASE(name)  \
   case FormatId::name: \
@@ -60,7 +60,7 @@ __device__ void with_step_of(const Run& run, F f) {
 }
 
 template <DType T, bool OneToken>
-__device__ void multiply_panel(const Product& p, int panel) {
+__device__ __forceinline__ void multiply_panel(const Product& p, int panel) {
   const auto tokens = [] { return OneToken ? 1 : notes().warps[warp_index()].group.count; };
   Prefetcher prefetcher;
 #pragma unroll 1

@@ -34,7 +34,7 @@ class Prefetcher {
 
  private:
   __device__ static void send(const uint8_t* start, int bytes) {
-    if (bytes > 0 && threadIdx.x % kWarpSize == 0) ptx::prefetch_to_l2(start, bytes);
+    if (bytes > 0 && lane_index() == 0) ptx::prefetch_to_l2(start, bytes);
   }
 
   __device__ void advance(int most, bool sends) {

@@ -86,14 +86,14 @@ __device__ void load_octets(uint32_t (&words)[4], const uint8_t* body, unsigned 
 }
 
 // Among four lanes: byte i of lane t becomes byte t of lane i.
-__device__ inline uint32_t deal_bytes(uint32_t word) {
-  word = ptx::permute(word, ptx::shuffle_xor(word, 1), threadIdx.x & 1 ? 0x3715 : 0x6240);
-  return ptx::permute(word, ptx::shuffle_xor(word, 2), threadIdx.x & 2 ? 0x3276 : 0x5410);
+__device__ inline uint32_t deal_bytes(uint32_t word, unsigned lane) {
+  word = ptx::permute(word, ptx::shuffle_xor(word, 1), lane & 1 ? 0x3715 : 0x6240);
+  return ptx::permute(word, ptx::shuffle_xor(word, 2), lane & 2 ? 0x3276 : 0x5410);
 }
 
 // From what load_octets gave, to 4-bit codes with pair p in byte p.
 template <FormatId Id>
-__device__ void expand_octets(uint32_t (&words)[4]) {
+__device__ void expand_octets(uint32_t (&words)[4], unsigned lane) {
   constexpr Octets o = layout<Id>().octets;
   constexpr int kHigh = o.index.high.width;
   const uint32_t stored[4] = {words[0], o.bytes() > 1 ? words[1] : 0, o.bytes() > 2 ? words[2] : 0,
@@ -108,7 +108,7 @@ __device__ void expand_octets(uint32_t (&words)[4]) {
       const uint32_t high = spare >> i * kHigh & ((1 << kHigh) - 1);
       codes |= kDeviceCodebook<Id>.rows[ptx::permute(stored[i], high, 0x5540 + w)] << 16 * i;
     }
-    words[w] = deal_bytes(codes);
+    words[w] = deal_bytes(codes, lane);
   }
 }
 

@@ -57,7 +57,7 @@ class LaneTile {
   __device__ void load(const uint8_t* body, const uint8_t* header, unsigned lane) {
     load_codes<Read>(body, lane);
     load_scales<Read>(body, header, lane);
-    expand_codes();
+    expand_codes(lane);
   }
 
   template <class Reader>
@@ -70,8 +70,8 @@ class LaneTile {
   }
 
   // Once, after load_codes. The whole warp must call it.
-  __device__ void expand_codes() {
-    if constexpr (kFormat.octets.exist()) expand_octets<Id>(low_);
+  __device__ void expand_codes(unsigned lane) {
+    if constexpr (kFormat.octets.exist()) expand_octets<Id>(low_, lane);
     if constexpr (kFormat.trits.exist()) expand_trits(low_);
   }
 
