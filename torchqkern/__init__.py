@@ -14,6 +14,7 @@ from torchqkern._weights.linear import linear
 from torchqkern._weights.moe import moe_ffn, moe_matmul
 from torchqkern._weights.tensor import QuantTensor, quantize
 from torchqkern.nn._convert import quantize_
+from torchqkern.nn._dequantize import dequantize_
 from torchqkern.nn._report import QuantizeReport
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "QuantTensor",
     "QuantizeReport",
     "__version__",
+    "dequantize_",
     "distributed",
     "from_plain",
     "info",

@@ -250,7 +250,6 @@ def test_the_module_holds_its_options_and_drops_out_only_in_training():
         ({"key": tq.quantize(randn(2, 4, 9, 32), "fp6")}, "quantized key must be in one of q8_0"),
         ({"value": randn(2, 4, 8, 32)}, "value"),
         ({"value": randn(2, 4, 8, 32), "dropout_p": 0.1}, "key and value must agree"),
-        ({"value": randn(2, 4, 9, 577)}, "576"),
         ({"attn_mask": randn(5, 8)}, "mask"),
         ({"attn_mask": randn(3, 2, 4, 5, 9), "dropout_p": 0.1}, "mask must broadcast"),
         ({"attn_mask": torch.ones(5, 9, dtype=torch.int64)}, "mask"),
@@ -373,3 +372,23 @@ class TestCasesThatBrokeOtherLibraries:
         rows = torch.full((1, 1, 3, 64), float(size))
         cache.append(rows, rows)
         assert cache.attend(randn(1, 1, 3, 64)).abs().max() <= 2 * size
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (0, 1, 3, 2)])
+@pytest.mark.parametrize("value_dim", [8, 4])
+def test_the_output_has_torchs_strides(order, value_dim):
+    query = randn(2, 3, 5, 8).permute(order).contiguous().movedim((0, 1, 2, 3), order)
+    operands = query.requires_grad_(), randn(2, 3, 7, 8), randn(2, 3, 7, value_dim)
+    got = tq.scaled_dot_product_attention(*operands)
+    expected = F.scaled_dot_product_attention(*operands)
+    assert got.stride() == expected.stride()
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), query) for y in (got, expected)))
+
+
+@pytest.mark.parametrize("dims", [(640, 32), (32, 577)])
+def test_a_head_too_large_for_the_kernels_runs_in_plain_torch(dims):
+    operands = randn(2, 3, 5, dims[0]), randn(2, 3, 7, dims[0]), randn(2, 3, 7, dims[1])
+    with pytest.warns(UserWarning, match="head sizes up to 576"):
+        got = tq.scaled_dot_product_attention(*operands, is_causal=True)
+    torch.testing.assert_close(got, F.scaled_dot_product_attention(*operands, is_causal=True))

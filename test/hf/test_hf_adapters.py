@@ -5,13 +5,12 @@ import copy
 import peft
 import pytest
 import torch
-from gguf_files import small_model, write_model
 from support import assert_same, relative_error
 from tiny_models import formats, logits, tiny_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import torchqkern as tq
-from torchqkern.hf import load_gguf, mark_quantized_
+from torchqkern.hf import mark_quantized_
 
 IDS = torch.arange(8)[None]
 
@@ -57,28 +56,6 @@ def test_an_adapter_added_by_transformers_is_saved_alone(tmp_path):
     assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")), logits(model))
 
 
-@pytest.mark.parametrize("target", ["q_proj", "embed_tokens"])
-def test_lora_on_a_gguf_model_has_gradients_and_is_not_merged(target, tmp_path):
-    base = load_gguf(write_model(tmp_path / "model.gguf", small_model("mixtral")))
-    config = peft.LoraConfig(r=4, target_modules=[target], init_lora_weights=False)
-    model, ids = peft.get_peft_model(base, config), torch.arange(8)[None]
-    before = logits(model)
-    model(ids, labels=ids).loss.backward()
-    assert all(p.grad.any() for p in model.parameters() if p.requires_grad)
-    with pytest.raises(NotImplementedError, match="QuantTensor does not support"):
-        model.merge_adapter()
-    assert_same(logits(model), before)
-
-
-@pytest.mark.parametrize("safe_merge", [False, True])
-def test_merging_raises_and_leaves_the_adapter_working(safe_merge):
-    model = peft.get_peft_model(quantized(), lora(init_lora_weights=False))
-    before = logits(model)
-    with pytest.raises(NotImplementedError, match="QuantTensor does not support"):
-        model.merge_and_unload(safe_merge=safe_merge)
-    assert_same(logits(model), before)
-
-
 def all_linear():
     return peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
 
@@ -89,14 +66,11 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("loader", [*LOADERS, "new"])
-@pytest.mark.parametrize("architecture", ["mixtral", "qwen2_moe"])
-def test_an_adapter_on_quantized_experts_is_refused(architecture, loader, tmp_path):
-    peft.get_peft_model(floating(architecture), all_linear()).save_pretrained(tmp_path)
-    model = quantized(architecture, "fp6")
+def test_an_adapter_on_the_biases_of_quantized_experts_is_refused():
+    model = quantized("gpt_oss")
     before = formats(model)
-    with pytest.raises(NotImplementedError, match=r"layers.0.mlp.experts.*take no adapter"):
-        LOADERS.get(loader, lambda m, _: peft.get_peft_model(m, all_linear()))(model, tmp_path)
+    with pytest.raises(NotImplementedError, match=r"down_proj_bias.*take no adapter on a bias"):
+        peft.get_peft_model(model, lora(target_parameters=["experts.down_proj_bias"]))
     assert formats(model) == before
 
 
@@ -115,6 +89,7 @@ def test_quantizing_after_peft_keeps_the_adapter_whole():
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     expected = logits(model)
     tq.quantize_(model, "q8_0")
+    assert model.base_model.model.model.layers[0].mlp.experts.get_base_layer().down.format == "q8_0"
     assert all(model.get_parameter(name) is p for name, p in trained.items())
     assert 0 < relative_error(logits(model), expected) < 0.05
 
@@ -167,7 +142,10 @@ def test_a_tuner_that_trains_whole_layers_gets_float_copies():
     assert len(trained) == 2 and all(p.grad.any() for p in trained)
 
 
-def test_experts_in_modules_to_save_are_refused():
+def test_experts_in_modules_to_save_train_as_float_copies():
     config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp"])
-    with pytest.raises(NotImplementedError, match="modules_to_save cannot train a Transformers"):
-        peft.get_peft_model(quantized("mixtral"), config)
+    model = peft.get_peft_model(quantized("gpt_oss", "fp6"), config)
+    assert relative_error(logits(model), logits(quantized("gpt_oss", "fp6"))) < 1e-4
+    model(IDS, labels=IDS).loss.backward()
+    trained = [p for name, p in model.named_parameters() if name.endswith("experts.down_proj")]
+    assert len(trained) == 2 and all(p.grad.any() for p in trained)

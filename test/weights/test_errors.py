@@ -89,28 +89,28 @@ def test_ggml_bytes():
 def test_tensor_operations():
     weight = quant_linear("q4_0").weight
     expect(
-        error_of(weight.sum),
-        """NotImplementedError: QuantTensor does not support aten.sum.default: call dequantize() for a plain tensor""",
+        error_of(weight.view, torch.int32),
+        """NotImplementedError: QuantTensor does not support aten.view.dtype, since it holds no floats to reinterpret: call dequantize() for a plain tensor""",
     )
     expect(
-        error_of(weight.add_, 1),
-        """NotImplementedError: QuantTensor does not support aten.add_.Tensor: call dequantize() for a plain tensor; to change a weight, change that tensor and copy_() it back""",
+        error_of(weight.zero_),
+        """NotImplementedError: QuantTensor does not support aten.zero_.default: call dequantize() for a plain tensor; to change a weight, change that tensor and copy_() it back""",
     )
     expect(
         error_of(weight.copy_, ones(64)),
         """ValueError: a QuantTensor of shape (40, 64) can be overwritten only by a tensor of that shape, got (64,)""",
     )
     expect(
-        error_of(setattr, weight, "data", ones(40, 64)),
-        """TypeError: the data of a QuantTensor must be a QuantTensor, got Tensor; assign torchqkern.quantize(tensor, 'q4_0')""",
+        error_of(setattr, weight, "data", [1.0]),
+        """TypeError: the data of a QuantTensor must be a torch.Tensor, got list""",
     )
     expect(
         error_of(weight.to, torch.int8),
         """TypeError: the dtype of a QuantTensor must be float32, bfloat16 or float16, got torch.int8""",
     )
     expect(
-        error_of(F.linear, weight, ones(3, 64)),
-        """NotImplementedError: QuantTensor does not support being the input or bias of F.linear: call dequantize() for a plain tensor""",
+        error_of(tq.linear, ones(3, 40), weight.t()),
+        """NotImplementedError: QuantTensor does not support this use of a view that is not made of whole rows: call dequantize() for a plain tensor""",
     )
     expect(
         error_of(F.embedding, torch.tensor([40]), weight),

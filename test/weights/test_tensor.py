@@ -118,13 +118,11 @@ def test_a_plain_tensor_refuses_it_as_data(mode):
 
 
 WRITES = {
-    "add_": lambda w: w.add_(1),
-    "data.add_": lambda w: w.data.add_(1),
-    "data +=": lambda w: setattr(w, "data", w.data.__iadd__(1)),
-    "data = float": lambda w: setattr(w, "data", torch.ones(w.shape)),
+    "clamp_": lambda w: w.clamp_(0),
+    "t().zero_": lambda w: w.t().zero_(),
+    "view.data =": lambda w: setattr(w[1:3], "data", torch.ones(2, 64)),
     "detach().zero_": lambda w: w.detach().zero_(),
-    "row = 1": lambda w: w.__setitem__(0, 1),
-    "all = 1": lambda w: w.__setitem__(..., 1),
+    "row.fill_": lambda w: w[0].fill_(1),
     "mask = 1": lambda w: w.__setitem__(torch.ones(w.shape, dtype=torch.bool), 1),
     "out=": lambda w: torch.add(torch.ones(w.shape), 1, out=w),
     "init": torch.nn.init.kaiming_uniform_,
@@ -141,18 +139,10 @@ WRITES = {
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_other_writes_raise_and_change_nothing(write, mode):
     weight, values = random_weight("q4_0", 5, 64)
-    with mode(), pytest.raises((TypeError, RuntimeError)):
+    with mode(), pytest.raises((TypeError, ValueError, RuntimeError)):
         WRITES[write](weight)
     assert weight.shape == (5, 64)
     assert_same(weight.dequantize().double(), values)
-
-
-@pytest.mark.parametrize(
-    "read", [torch.sum, torch.t, lambda w: w + 1, lambda w: w[0], lambda w: torch.ones(5) @ w]
-)
-def test_other_reads_point_to_dequantize(read):
-    with pytest.raises(NotImplementedError, match=r"call dequantize\(\)"):
-        read(random_weight("q4_0", 5, 64)[0])
 
 
 def test_it_stays_frozen():

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchqkern._formats import KV_BLOCK_BYTES, KV_DTYPES
+from torchqkern._formats import KV_BLOCK_BYTES, KV_DTYPES, MAX_HEAD_DIM
 from torchqkern._kv import balance as balancing
 from torchqkern._kv.broadcast import broadcast
 from torchqkern._kv.checks import check_device, integer
@@ -194,7 +195,7 @@ def _composite(
     window: int,
     dropout_p: float,
 ) -> Tensor:
-    """Plain torch, which holds all the logits: for dropout and for float64."""
+    """Plain torch, which holds all the logits: for dropout, float64 and very large heads."""
     sinks, scale, softcap = options
     kernels.check_operands(query, key, value, keys.head_dim, mask, sinks)
     dtype, device_type = query.dtype, "cpu" if query.is_meta else query.device.type
@@ -236,6 +237,13 @@ def attend(
     check_extras(mask, sinks)
     window = 0 if window is None else integer(window, "window", 1)
     options = logit_options(keys.head_dim, scale, softcap, sinks), causal, window
+    is_large = max(keys.head_dim, values.head_dim) > MAX_HEAD_DIM
+    if is_large and not torch.compiler.is_compiling():
+        warnings.warn(
+            f"the kernels take head sizes up to {MAX_HEAD_DIM}; larger ones run in plain torch, "
+            "which holds all the logits",
+            stacklevel=1,
+        )
 
     # Quoted, or the annotations would be evaluated at every call.
     def attend_4d(
@@ -244,7 +252,7 @@ def attend(
         if balance is not None and balance.shape[1] not in (1, k.shape[1]):
             balance = balance.repeat_interleave(k.shape[1] // balance.shape[1], 1)
         own = keys if balance is keys.balance else keys.with_balance(balance)
-        if dropout_p > 0 or is_double:
+        if dropout_p > 0 or is_double or is_large:
             return _composite(q, k, v, own, values, mask, *options, dropout_p)
         return attend_dense(q, k, v, own, values, mask, *options)
 
@@ -267,6 +275,14 @@ def _positions(x: Tensor, name: str) -> int:
     if not isinstance(x, QuantTensor):
         _check_float(x, name)
     return x.shape[-2]
+
+
+def _laid_out_as(query: Tensor, output: Tensor, dropout_p: float) -> Tensor:
+    """torch's fused kernels order the output's memory as the query's, and callers `view` that."""
+    is_fused = query.dim() == 4 and query.stride(-1) == 1 and not (dropout_p and query.is_cpu)
+    if not is_fused or output.shape != query.shape:
+        return output
+    return torch.empty_like(query, dtype=output.dtype).copy_(output)
 
 
 def scaled_dot_product_attention(
@@ -310,9 +326,10 @@ def scaled_dot_product_attention(
                 "attn_mask=causal_lower_right(queries, keys) if they are the last"
             )
         causal = "upper_left"
-    return attend(
+    output = attend(
         query, key, value, attn_mask, dropout_p, causal, scale, enable_gqa, softcap, window, sinks
     )
+    return output if query.is_contiguous() else _laid_out_as(query, output, dropout_p)
 
 
 FUNCTION_HANDLERS[F.scaled_dot_product_attention] = scaled_dot_product_attention

@@ -1,9 +1,6 @@
-"""The aten ops that a QuantTensor supports: copies, moves, and views of a stack of matrices.
+"""What each aten op does to a QuantTensor. Copies and moves are here, and the table of the rest."""
 
-There is no fallback that dequantizes for other ops: it would be slow, and would lose writes.
-"""
-
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,25 +8,20 @@ from torch import Tensor
 
 from torchqkern._backends.layout import check_device, packed_shape
 from torchqkern._formats import lookup
+from torchqkern._weights import collectives, reading, writing
 from torchqkern._weights.tensor import (
-    ATEN_HANDLERS,
+    FUNCTION_HANDLERS,
+    HOOKS,
     QuantTensor,
     check_dtype,
-    finish,
     from_canonical,
     functional_linear,
     outside_inference_mode,
-    quantize,
     unsupported,
 )
+from torchqkern._weights.view import QuantView, has_whole_rows, take_view, transposed
 
 aten = torch.ops.aten
-
-
-def _map(weight: QuantTensor, change: Callable[[Tensor], Tensor]) -> QuantTensor:
-    with outside_inference_mode():
-        packed, scales = change(weight._packed), change(weight._scales)
-    return QuantTensor(packed, scales, weight._description, weight.dtype)
 
 
 def _with_settings(copy: QuantTensor, weight: QuantTensor) -> QuantTensor:
@@ -39,7 +31,10 @@ def _with_settings(copy: QuantTensor, weight: QuantTensor) -> QuantTensor:
 
 
 def _alias(weight: QuantTensor) -> QuantTensor:
+    if isinstance(weight, QuantView):
+        return QuantView(weight._source, weight._geometry)
     alias = QuantTensor(weight._packed, weight._scales, weight._description, weight.dtype)
+    alias._is_alias = True
     return _with_settings(alias, weight)
 
 
@@ -63,7 +58,21 @@ def _target(
     return dtype, device
 
 
-def _copy(weight: QuantTensor, **options: Any) -> QuantTensor:
+def _copy_view(view: QuantView, **options: Any) -> Any:
+    """Whole rows stay quantized, and so does their transpose unless it is to be contiguous."""
+    if has_whole_rows(view):
+        return _copy(view.gathered(), **options)
+    keeps_strides = options.get("memory_format") in (None, torch.preserve_format)
+    if keeps_strides and view.dim() > 1 and has_whole_rows(rows := transposed(view)):
+        return transposed(_copy(rows, **options))
+    return NotImplemented
+
+
+def _copy(weight: QuantTensor, **options: Any) -> Any:
+    if options.get("dtype") == torch.float64:
+        return NotImplemented
+    if isinstance(weight, QuantView):
+        return _copy_view(weight, **options)
     dtype, device = _target(weight, **options)
     if device.type == weight.device.type:
         with outside_inference_mode():
@@ -75,8 +84,10 @@ def _copy(weight: QuantTensor, **options: Any) -> QuantTensor:
     return _with_settings(copy, weight)
 
 
-def _zeros_like(weight: QuantTensor, **options: Any) -> QuantTensor:
+def _zeros_like(weight: QuantTensor, **options: Any) -> Any:
     """Zero bytes decode to zeros in every format."""
+    if isinstance(weight, QuantView):
+        return NotImplemented
     dtype, device = _target(weight, **options)
     format, out_features, in_features = weight._description
     matrix = packed_shape(lookup(format), out_features, in_features, device)
@@ -84,50 +95,6 @@ def _zeros_like(weight: QuantTensor, **options: Any) -> QuantTensor:
         packed = torch.zeros((*weight.shape[:-2], *matrix), dtype=torch.uint8, device=device)
         scales = torch.zeros_like(weight._scales, device=device)
     return QuantTensor(packed, scales, weight._description, dtype)
-
-
-def _copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    if not isinstance(target, QuantTensor):
-        values = source.dequantize(torch.float32)  # type: ignore[call-arg]
-        if tiles := source._settings.get("tiles"):  # type: ignore[attr-defined]
-            # From a TiledLinear's state dict, for a float layer, which will not reorder its input.
-            values = values.unflatten(1, (*tiles, -1)).transpose(1, 2).flatten(1)
-        return target.copy_(values, non_blocking)
-    if source.shape != target.shape:
-        raise ValueError(
-            f"a QuantTensor of shape {tuple(target.shape)} can be overwritten only by a tensor of "
-            f"that shape, got {tuple(source.shape)}"
-        )
-    if not isinstance(source, QuantTensor):
-        source = quantize(source if target.is_cuda else source.to(target.device), target.format)
-    if source.format != target.format:
-        raise ValueError(
-            f"a {target.format} weight cannot take {source.format} values: quantize both to one "
-            "format, load with assign=True, or copy from dequantize() to round a second time"
-        )
-    if source.device != target.device:
-        source = _copy(source, device=target.device)
-
-    def write() -> None:
-        target._packed.copy_(source._packed)
-        target._scales.copy_(source._scales)
-        # Dispatch is below autograd here; this lets a pending backward pass notice the write.
-        torch.autograd.graph.increment_version(target._packed)
-
-    finish(write)
-    return target
-
-
-def _stack_view(op: Callable[..., Tensor]) -> Callable[..., QuantTensor]:
-    def view(weight: QuantTensor, dim: int = 0, *rest: Any) -> QuantTensor:
-        dim = dim + weight.dim() if dim < 0 else dim
-        if not 0 <= dim < weight.dim() - 2:
-            raise unsupported("indexing the rows or columns of a matrix")
-        if not op(weight._packed, dim, *rest).is_contiguous():
-            raise unsupported("an index that skips over matrices")
-        return _map(weight, lambda part: op(part, dim, *rest))
-
-    return view
 
 
 def _can_take_data(target: Tensor, source: Tensor) -> bool:
@@ -138,22 +105,59 @@ def _can_take_data(target: Tensor, source: Tensor) -> bool:
         return aten._has_compatible_shallow_copy_type.default.decompose(target, source)
 
 
-# The op is composite, so __torch_dispatch__ never sees it. This key comes before it is decomposed,
-# and plain tensors do not have it.
+# These ops are composite, so __torch_dispatch__ never sees them. This key comes before they are
+# decomposed, and plain tensors do not have it.
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot")
+_library.impl("flatten_dense_tensors", collectives.flatten, "PythonTLSSnapshot")
+_library.impl("unflatten_dense_tensors", collectives.unflatten, "PythonTLSSnapshot")
 
-ATEN_HANDLERS.update(
-    {
-        aten._to_copy.default: _copy,
-        aten.alias.default: _alias,
-        aten.clone.default: _copy,
-        aten.copy_.default: _copy_into,
-        aten.dequantize.self: QuantTensor.dequantize,
-        aten.detach.default: _alias,
-        aten.empty_like.default: _zeros_like,
-        aten.linear.default: functional_linear,
-        aten.select.int: _stack_view(aten.select.int),
-        aten.slice.Tensor: _stack_view(aten.slice.Tensor),
-    }
+# A handler that returns NotImplemented leaves the op to the general rules of `_dispatch`.
+_HANDLERS: dict[Any, Any] = {
+    aten._to_copy.default: _copy,
+    aten._unsafe_view.default: partial(take_view, aten.view.default),
+    aten.alias.default: _alias,
+    aten.cat.default: reading.cat,
+    aten.clone.default: _copy,
+    aten.copy_.default: writing.copy_into,
+    aten.dequantize.self: lambda weight: weight.dequantize(),
+    aten.detach.default: _alias,
+    aten.empty_like.default: _zeros_like,
+    aten.index.Tensor: reading.index,
+    aten.index_select.default: reading.index_select,
+    aten.mv.default: reading.matrix_vector,
+    aten.new_zeros.default: collectives.new_zeros,
+}
+# These take the op too, and serve all its overloads.
+_FAMILIES: dict[str, Any] = {
+    "c10d::broadcast_": collectives.broadcast,
+    **{f"aten::{name}": reading.multiply for name in ("mm", "bmm", "addmm", "addmm_")},
+    **{f"aten::{name}_": writing.update for name in ("add", "sub", "mul", "div", "index_copy")},
+}
+
+
+def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = NotImplemented
+    if op in _HANDLERS:
+        result = _HANDLERS[op](*args, **kwargs)
+    elif op._schema.name in _FAMILIES:
+        result = _FAMILIES[op._schema.name](op, *args, **kwargs)
+    elif op is aten.linear.default and type(args[1]) is QuantTensor:
+        result = functional_linear(*args, **kwargs)
+    if result is NotImplemented:
+        result = op.decompose(*args, **kwargs)  # under inference_mode, `to` and others come whole
+    if result is not NotImplemented:
+        return result
+    if op.is_view and isinstance(args[0], QuantTensor):
+        return take_view(op, *args, **kwargs)
+    return reading.on_values(op, args, kwargs)
+
+
+HOOKS.update(
+    dispatch=_dispatch,
+    new_data=writing.new_data,
+    has_whole_rows=has_whole_rows,
+    before_gathering=collectives.before_gathering,
+    after_gathering=collectives.after_gathering,
 )
+FUNCTION_HANDLERS.update({Tensor.numpy: reading.to_numpy, Tensor.tolist: reading.to_list})

@@ -17,10 +17,10 @@ from torchqkern._backends.layout import FLOAT_DTYPES, check_device
 from torchqkern._formats import GGML, Format, lookup
 from torchqkern._ops import autograd
 from torchqkern._ops.library import ops
-from torchqkern._weights.adapters import copying_to_train
+from torchqkern._weights.adapters import called_from, copying_to_train, saving_an_adapter
 
-# What each supported aten op does to a QuantTensor; aten.py fills it.
-ATEN_HANDLERS: dict[Any, Callable[..., Any]] = {}
+# The parts of QuantTensor that are written in modules which import this one; aten.py fills it.
+HOOKS: dict[str, Callable[..., Any]] = {}
 # The torch functions that run on its quantized values; the modules that define them fill it.
 FUNCTION_HANDLERS: dict[Any, Callable[..., Any]] = {}
 
@@ -85,15 +85,26 @@ class QuantTensor(Tensor):
     _scales: Tensor  # FP32
     _description: tuple[str, int, int]  # format, out_features, in_features: as the ops take them
     _settings: Mapping[str, Any] = {}  # in a state dict, those of the layer that it came from
+    _is_alias = False  # whether it was made as another name for a tensor's memory, or a part of it
+    _origin: QuantTensor | None = None  # the tensor whose `.data` it is
 
     @staticmethod
     def __new__(
         cls: type[QuantTensor],
         packed: Tensor,
-        scales: Tensor,
-        description: tuple[str, int, int],
-        dtype: torch.dtype,
+        scales: Any = None,
+        description: Any = None,
+        dtype: Any = None,
+        *,
+        requires_grad: bool = False,
     ) -> QuantTensor:
+        if scales is None:  # accelerate makes a parameter with `type(old)(value, requires_grad=)`
+            if not isinstance(packed, QuantTensor):
+                raise TypeError(
+                    f"QuantTensor() takes a QuantTensor, got {type(packed).__name__}; make one "
+                    "with torchqkern.quantize"
+                )
+            return torch.nn.Parameter(packed, requires_grad)  # type: ignore[return-value]
         shape = (*scales.shape[:-1], *description[1:])
         with outside_inference_mode():
             self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
@@ -170,30 +181,43 @@ class QuantTensor(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        alias: Any = self.detach()
+        alias._origin = self
+        return alias  # type: ignore[no-any-return]
 
     @data.setter
     def data(self, other: Tensor) -> None:
-        if not isinstance(other, QuantTensor):
-            raise TypeError(
-                f"the data of a QuantTensor must be a QuantTensor, got {type(other).__name__}; "
-                f"assign torchqkern.quantize(tensor, {self.format!r})"
-            )
+        new = HOOKS["new_data"](self, other)
 
         def take_over() -> None:
             with torch._C.DisableTorchFunctionSubclass():
-                Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
-            self._packed, self._scales = other._packed, other._scales
-            self._description = other._description
+                Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+            self._packed, self._scales = new._packed, new._scales
+            self._description = new._description
 
         finish(take_over)
 
     def storage(self) -> Any:
         """safetensors asks for this, and so does transformers' save_pretrained."""
-        raise RuntimeError(
+        kind = NotImplementedError if saving_an_adapter() else RuntimeError  # it passes over those
+        raise kind(
             "a QuantTensor has no plain storage: save it with torch.save, or give safetensors "
             "torchqkern.to_plain(state_dict)"
         )
+
+    def data_ptr(self) -> int:
+        """For the libraries that only compare it, to find tied weights. No floats lie there."""
+        if called_from("accelerate.", "peft.", directly=True):
+            return self._packed.data_ptr()
+        return super().data_ptr()
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, size: Any, stride: Any, module: Any, policy: Any
+    ) -> Any:
+        return HOOKS["before_gathering"](self, mesh, size, stride, module, policy)
+
+    def fsdp_post_all_gather(self, *args: Any, out: Any = None) -> Any:
+        return HOOKS["after_gathering"](self, *args, out=out)
 
     def share_memory_(self) -> QuantTensor:
         self._packed.share_memory_()
@@ -242,14 +266,7 @@ class QuantTensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if func in ATEN_HANDLERS:
-            return ATEN_HANDLERS[func](*args, **kwargs)
-        # Under inference_mode, composite ops such as `to` arrive here whole.
-        result = func.decompose(*args, **kwargs)
-        if result is NotImplemented:
-            raise unsupported(str(func), writes=func._schema.is_mutable)
-        return result
+        return HOOKS["dispatch"](func, args, kwargs or {})
 
 
 _MAY_UNFREEZE = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
@@ -269,26 +286,59 @@ def unsupported(what: str, writes: bool = False) -> NotImplementedError:
     return NotImplementedError(f"QuantTensor does not support {what}: {advice}")
 
 
-def functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not isinstance(weight, QuantTensor):
-        raise unsupported("being the input or bias of F.linear")
-    return autograd.linear(input, weight._packed, weight._scales, bias, *weight._description, None)
+def _as_torch_would(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+def _is_weight(tensor: Any) -> bool:
+    return type(tensor) is QuantTensor or HOOKS["has_whole_rows"](tensor)
+
+
+def functional_linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
+    if _is_weight(weight) and not (isinstance(input, QuantTensor) or isinstance(bias, QuantTensor)):
+        parts = weight._packed, weight._scales
+        return autograd.linear(input, *parts, bias, *weight._description, None)
+    product = _as_torch_would(torch.matmul, input, weight.t())
+    return product if bias is None else product + bias
 
 
 def _functional_embedding(
-    input: Tensor, weight: Tensor, max_norm: float | None = None, **gradient_options: Any
-) -> Tensor:
+    input: Tensor, weight: Any, max_norm: float | None = None, **gradient_options: Any
+) -> Any:
     """F.embedding's other options shape only the weight's gradient, and there is none."""
-    if not isinstance(weight, QuantTensor):
-        raise unsupported("being the input of F.embedding")
     if max_norm is not None:
         raise unsupported("max_norm, which rewrites the weight")
+    if not _is_weight(weight):
+        return _as_torch_would(F.embedding, input, weight, **gradient_options)
     return autograd.embedding(
         input, weight._packed, weight._scales, *weight._description, weight.dtype
     )
 
 
-FUNCTION_HANDLERS.update({F.linear: functional_linear, F.embedding: _functional_embedding})
+def _is_contiguous(weight: QuantTensor, *args: Any, **kwargs: Any) -> bool:
+    """peft saves an adapted head or embedding too, and first makes it contiguous if it is not.
+
+    So its file gets floats, which load into a quantized model or a float one.
+    """
+    is_contiguous = _as_torch_would(Tensor.is_contiguous, weight, *args, **kwargs)
+    return is_contiguous and not saving_an_adapter()
+
+
+def _contiguous(weight: QuantTensor, *args: Any, **kwargs: Any) -> Any:
+    if saving_an_adapter():
+        return weight.dequantize()
+    return _as_torch_would(Tensor.contiguous, weight, *args, **kwargs)
+
+
+FUNCTION_HANDLERS.update(
+    {
+        F.linear: functional_linear,
+        F.embedding: _functional_embedding,
+        Tensor.is_contiguous: _is_contiguous,
+        Tensor.contiguous: _contiguous,
+    }
+)
 
 
 def from_canonical(

@@ -65,6 +65,7 @@ class _Sharder:
     def __init__(self, model: nn.Module, group: dist.ProcessGroup) -> None:
         self.group, self.rank, self.count = group, group.rank(), group.size()
         self.holders = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
+        self.adapted = {m.base_layer for m in model.modules() if "parameter_name" in vars(m)}
 
     def obstacle(self, layer: Any) -> str | None:
         """Why this layer stays whole, if it does."""
@@ -76,6 +77,8 @@ class _Sharder:
         is_known = type(layer) in (QuantLinear, QuantExperts, TransformersExperts)
         if not is_known or "forward" in vars(layer):
             return "it has a forward of its own"
+        if layer in self.adapted:
+            return "an adapter is added to its weight"
         if getattr(layer, "keep_on_cpu", False):
             return "kept on the CPU"
         if len(weights[0]) < self.count:

@@ -117,4 +117,8 @@ def quantized(module: Any, gate_up: Any, down: Any, **options: Any) -> QuantExpe
         reordered = nn.Parameter(_gate_first(module, bias.detach()), bias.requires_grad)
         options |= {"gate_up_bias": reordered, "down_bias": module.down_proj_bias}
     kind = Llama4Experts if _is_llama4(module) else TransformersExperts
-    return kind(gate_up, down, **(gating(module) or {}) | options)
+    stand_in = kind(gate_up, down, **(gating(module) or {}) | options)
+    shared = (vars(stand_in).keys() & vars(module).keys()) - vars(nn.Module()).keys()
+    attributes = {name: getattr(module, name) for name in shared}
+    stand_in._float_form = type(module), module._modules, tuple(module._parameters), attributes
+    return stand_in

@@ -8,7 +8,6 @@ method of its own.
 import inspect
 import json
 import sys
-import weakref
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -20,12 +19,12 @@ from torch import Tensor, nn
 
 from torchqkern._stored import VERSION, to_plain
 from torchqkern._weights.tensor import QuantTensor
+from torchqkern.nn._dequantize import METHOD, Dequantize, MemoryFootprint
 from torchqkern.nn._hf_models import base_class, is_transformers, models_around, parts_of, remember
 from torchqkern.nn._module import QuantModule
-from torchqkern.nn._override import Override
+from torchqkern.nn._override import Outliving
 from torchqkern.nn._staging import staged
 
-METHOD = "torchqkern"
 # transformers skips a quantization method that it does not know, and gives the layers random
 # weights. It does stop at a `transformers_weights` that names no safetensors file, and quotes it.
 # The quantizer takes this entry out of the config before transformers looks.
@@ -47,6 +46,18 @@ def _without_ties(model: Any, state_dict: dict[str, Tensor]) -> dict[str, Tensor
         if one._settings == other._settings:
             del kept[target]
     return kept
+
+
+def _with_float_embeddings(model: Any, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+    """peft saves the head and the embedding with an adapter on either, or if they were resized."""
+    ends = {model.get_input_embeddings(), model.get_output_embeddings()}
+    prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in ends)
+    saved = model.get_adapter_state_dict(state_dict=state_dict)
+    return state_dict | {
+        key: weight.dequantize()
+        for key, weight in state_dict.items()
+        if key.startswith(prefixes) and key in saved and isinstance(weight, QuantTensor)
+    }
 
 
 def _method_of(model: Any) -> str | None:
@@ -103,7 +114,9 @@ def _save(model: Any, save: Any, options: dict[str, Any]) -> None:
     _check(model, options)
     given = options.get("state_dict")
     state_dict = model.state_dict() if given is None else given
-    if not model._hf_peft_config_loaded:  # with adapters, transformers saves those alone
+    if model._hf_peft_config_loaded:  # with adapters, transformers saves those alone
+        options["state_dict"] = _with_float_embeddings(model, state_dict)
+    else:
         options["state_dict"] = to_plain(_without_ties(model, state_dict))
     # With a quantizer, transformers discards the `state_dict` argument. With conversions, it
     # splits and renames the weights as they were in the original checkpoint.
@@ -121,7 +134,7 @@ def _save(model: Any, save: Any, options: dict[str, Any]) -> None:
         vars(model).update(own)
 
 
-class SavePretrained(Override):
+class SavePretrained(Outliving):
     """transformers' save_pretrained, with the weights as `torchqkern.to_plain` stores them.
 
     The files replace those in the folder only once all of them are written.
@@ -129,21 +142,8 @@ class SavePretrained(Override):
 
     name = "save_pretrained"
 
-    def __init__(self, owner: Any) -> None:
-        # In `from_pretrained(...).save_pretrained(...)` the model dies before the call, so its
-        # attributes are held here. That is a cycle, which its death opens: `del model` frees them.
-        attributes, name = vars(owner), self.name
-        self.remains: tuple[type, dict[str, Any]] = type(owner), attributes
-        self.owner = weakref.ref(owner, lambda _: attributes.pop(name, None))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        SavePretrained.__init__(self, state["owner"])
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (model := self.owner()) is None:
-            cls, attributes = self.remains
-            model = object.__new__(cls)
-            model.__dict__.update(attributes)
+        model = self.model()
         save, weights = type(model).save_pretrained.__get__(model), model.parameters()
         if _method_of(model) == METHOD or any(isinstance(p, QuantTensor) for p in weights):
             return _save(model, save, _by_name(save, args, kwargs))
@@ -151,9 +151,10 @@ class SavePretrained(Override):
 
 
 def make_saveable(*modules: nn.Module) -> None:
-    """Gives those that are transformers models the save_pretrained of this file."""
+    """Gives those that are transformers models the methods that know of quantized weights."""
     for model in filter(is_transformers, modules):
-        SavePretrained.install(model)
+        for override in (SavePretrained, Dequantize, MemoryFootprint):
+            override.install(model)
 
 
 def _is_new_list(holder: nn.Module) -> bool:

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from torchqkern._weights.linear import not_quantized
-from torchqkern._weights.tensor import QuantTensor
+from torchqkern._weights.tensor import QuantTensor, check_dtype
+from torchqkern._weights.view import QuantView
 
 
 def frozen(weight: QuantTensor) -> nn.Parameter:
     """`weight` as a parameter. One that already is a parameter stays shared."""
+    if isinstance(weight, QuantView):
+        return nn.Parameter(weight.gathered(), False)
     return weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, False)
 
 
@@ -36,6 +39,7 @@ def become(module: nn.Module, stand_in: nn.Module) -> None:
     common = vars(nn.Module())
     module.__class__ = type(stand_in)
     module._parameters, module._modules = stand_in._parameters, stand_in._modules
+    module._buffers = module._buffers | stand_in._buffers
     vars(module).update({key: value for key, value in vars(stand_in).items() if key not in common})
 
 
@@ -71,6 +75,7 @@ class QuantModule(nn.Module):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name in self._quantized and param is not None:
             self._check_weight(param, name)  # type: ignore[arg-type]
+            param = frozen(param) if isinstance(param, QuantView) else param
         super().register_parameter(name, param)
 
     def _saved_settings(self) -> dict[str, Any]:
@@ -95,16 +100,26 @@ class QuantModule(nn.Module):
             if isinstance(weight := state_dict.get(prefix + name), QuantTensor):
                 self._take_settings(weight._settings)
 
+    def _has_float_form(self) -> bool:
+        return "_float_class" in vars(type(self))
+
+    def _become_float(self, floats: Callable[[Any], nn.Parameter]) -> None:
+        """Turns into the layer that it stands for. `floats` gives the values of a weight."""
+        self._parameters["weight"] = floats(self._parameters["weight"])
+        for name in self._settings:
+            vars(self).pop(name, None)
+        self.__class__ = self._float_class  # type: ignore[assignment]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy that is made to be trained has a float weight, and is a float layer."""
+        """A copy that is made to be trained has float weights, and is a float layer."""
         super().__setstate__(state)
         if type(self._parameters.get(self._quantized[-1])) is nn.Parameter:
-            if "_float_class" not in vars(type(self)):
+            if not self._has_float_form():
                 raise NotImplementedError(
                     f"modules_to_save cannot train a {type(self).__name__}: leave it out of "
                     "modules_to_save, or in floating point when quantizing"
                 )
-            self.__class__ = self._float_class  # type: ignore[assignment]
+            self._become_float(lambda weight: weight)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """Converts the weights in place, and all of them before anything else changes.
@@ -114,6 +129,9 @@ class QuantModule(nn.Module):
         weights: dict[str, Any] = {
             name: p for name, p in self._parameters.items() if isinstance(p, QuantTensor)
         }
+        for weight in weights.values():  # a cast to float64 would dequantize it
+            trial = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
+            check_dtype(trial.dtype, "the dtype of a QuantTensor")
         converted: dict[str, Any] = {name: fn(weight) for name, weight in weights.items()}
         for name, new in converted.items():
             self._check_weight(new, name)

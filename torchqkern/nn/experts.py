@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from torchqkern._ops import host, moe
+from torchqkern._weights.adapted import adapted_ffn
 from torchqkern._weights.adapters import is_peft, refuse_if_targeted
 from torchqkern._weights.moe import (
     GateUp,
@@ -18,23 +19,39 @@ from torchqkern._weights.moe import (
     split_gate_up,
     stack_shape,
 )
+from torchqkern._weights.rearranged import Arrangement, Rearranged
 from torchqkern._weights.tensor import QuantTensor
 from torchqkern.nn._module import QuantModule, bias_parameter, check_activations, frozen
 
 GATING = ("activation", "alpha", "limit")
-_FLOAT_NAMES = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
+_FLOAT_WEIGHTS = ("gate_up_proj", "down_proj")
+_FLOAT_BIASES = {"gate_up_proj_bias": "gate_up_bias", "down_proj_bias": "down_bias"}
 
 
 class ExpertsModule(QuantModule):
-    """A layer that may stand in for transformers' experts, which an adapter cannot target."""
+    """A layer that may stand in for transformers' experts."""
+
+    _adaptable: ClassVar[tuple[str, ...]] = ()  # their parameters that an adapter can target
+    # Their class, children, the order of their parameters, and attributes that this layer has too.
+    _float_form: tuple[type, dict[str, Any], tuple[str, ...], dict[str, Any]] | None = None
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         """peft is shown the float names too, or it would drop their part of an adapter unseen."""
         parameters = super().named_parameters(*args, **kwargs)
         if not is_peft(caller := sys._getframe(1)):
             return parameters
-        refuse_if_targeted(self, _FLOAT_NAMES, caller)
-        return chain(parameters, ((name, self.get_parameter("down")) for name in _FLOAT_NAMES))
+        names = self._float_form[2] if self._float_form else (*_FLOAT_WEIGHTS, *_FLOAT_BIASES)
+        refuse_if_targeted(self, set(names) - set(self._adaptable), caller)
+        return chain(parameters, ((name, self.get_parameter("down")) for name in names))
+
+
+def _float_weight(name: str) -> Any:
+    def get(experts: "QuantExperts") -> Rearranged:
+        if name not in experts._buffers:
+            raise AttributeError(name)
+        return Rearranged(experts._parts(name), experts._arrangement(name))
+
+    return property(get)
 
 
 class QuantExperts(ExpertsModule):
@@ -48,6 +65,10 @@ class QuantExperts(ExpertsModule):
     keep_on_cpu = False
     _quantized = ("gate_up", "gate", "up", "down")
     _settings = ("activations", "keep_on_cpu")
+    # peft puts an adapter on a stack as a parametrization, which torch allows on a buffer. So these
+    # two are buffers that hold None, and read as the float parameters would.
+    _adaptable = _FLOAT_WEIGHTS
+    gate_up_proj, down_proj = map(_float_weight, _FLOAT_WEIGHTS)
     gate_up: Any
     gate: Any
     up: Any
@@ -82,6 +103,49 @@ class QuantExperts(ExpertsModule):
             self.register_parameter(name, bias_parameter(bias, name, (self.num_experts, width)))
         self.activation, self.activations = activation, activations
         self.alpha, self.limit = alpha, limit
+        self._buffers.update(dict.fromkeys(_FLOAT_WEIGHTS))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["_buffers"].update(dict.fromkeys(_FLOAT_WEIGHTS))  # earlier releases stored none
+        super().__setstate__(state)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """A parametrization gives back what it has taken."""
+        if name in _FLOAT_WEIGHTS and isinstance(tensor, Rearranged):
+            self._buffers[name] = None
+        else:
+            super().register_buffer(name, tensor, persistent)
+
+    def _arrangement(self, name: str) -> Arrangement:
+        """By the flags that transformers' experts have left here."""
+        is_interleaved = name.startswith("gate_up") and not getattr(self, "is_concatenated", True)
+        return Arrangement(getattr(self, "is_transposed", False), is_interleaved)
+
+    def _parts(self, name: str) -> tuple[Any, ...]:
+        keys = ("down",) if name == "down_proj" else ("gate_up", "gate", "up")
+        return tuple(part for key in keys if (part := self._parameters[key]) is not None)
+
+    def _has_float_form(self) -> bool:
+        return self._float_form is not None
+
+    def _become_float(self, floats: Callable[[Any], nn.Parameter]) -> None:
+        """Experts that were kept on the CPU stay there, and must now be moved with the rest."""
+        assert self._float_form is not None
+        cls, children, names, attributes = self._float_form
+        held, parameters = self._parameters, {}
+        for name in names:
+            order = self._arrangement(name)
+            if name in _FLOAT_BIASES:
+                bias: Any = held[_FLOAT_BIASES[name]]
+                values = order._replace(transposed=False).to_float(bias.detach()[..., None])[..., 0]
+            else:
+                parts = [floats(part).detach() for part in self._parts(name)]
+                values = order.to_float(torch.cat(parts, dim=1) if parts[1:] else parts[0])
+            parameters[name] = nn.Parameter(values)
+        for name in (*self._settings, *GATING, "_float_form"):
+            vars(self).pop(name, None)
+        vars(self).update(attributes, _parameters=parameters, _modules=dict(children), _buffers={})
+        self.__class__ = cls
 
     def _check_weight(self, weight: QuantTensor, name: str) -> None:
         stack_shape(weight, name)
@@ -104,6 +168,8 @@ class QuantExperts(ExpertsModule):
 
     def forward(self, x: Tensor, expert_ids: Tensor, router_weights: Tensor) -> Tensor:
         """x: (tokens, hidden_size); expert_ids, router_weights: (tokens, top_k)."""
+        if "parametrizations" in self._modules:
+            return self._adapted(x, expert_ids, router_weights)
         fused = self.gate_up
         arguments = ffn_arguments(
             x,
@@ -117,6 +183,17 @@ class QuantExperts(ExpertsModule):
             self.activations,
         )
         return (host.ffn if self.keep_on_cpu and not x.is_cpu else moe.ffn)(*arguments)
+
+    def _adapted(self, x: Tensor, expert_ids: Tensor, router_weights: Tensor) -> Tensor:
+        weights = self.gate_up_proj, self.down_proj
+        if not all(isinstance(weight, Rearranged) for weight in weights):
+            raise NotImplementedError(
+                "a parametrization of quantized experts can only add to their weights, as LoRA "
+                "does; call torchqkern.dequantize_ on them first"
+            )
+        gating = gate_options(self.activation, self.alpha, self.limit)
+        rest = self.gate_up_bias, self.down_bias, gating, self.activations
+        return adapted_ffn(x, *weights, expert_ids, router_weights, *rest)
 
     def extra_repr(self) -> str:
         held = [(name, getattr(self, name)) for name in self._quantized]
@@ -140,6 +217,9 @@ class Llama4Experts(QuantExperts):
 
     A token that does not go to an expert comes as zeros, which give zeros, and so is skipped.
     """
+
+    def _arrangement(self, name: str) -> Arrangement:
+        return Arrangement(transposed=True)
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
         """hidden_states: (experts * tokens, hidden_size)."""

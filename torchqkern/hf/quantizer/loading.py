@@ -19,6 +19,7 @@ from torchqkern.nn import _hf_experts
 from torchqkern.nn._convert import hold
 from torchqkern.nn._module import QuantModule, become, frozen
 from torchqkern.nn.experts import GATING
+from torchqkern.nn.linear import as_matrix
 
 # A float parameter, and the names of the quantized weights that may be stored in its place.
 _STORED_WEIGHTS = {
@@ -92,7 +93,7 @@ class Arrivals:
                 if _hf_experts.is_experts(module):
                     _install_experts(module, parts, settings)
                 else:
-                    _check_shapes(parts, {"weight": tuple(module.weight.shape)})
+                    _check_shapes(parts, {"weight": tuple(as_matrix(module, module.weight).shape)})
                     hold(module, parts["weight"])
             except ValueError as error:
                 self.failure = path, error
@@ -178,6 +179,7 @@ class Quantize(_Receive):
         tensor, (module, name) = tensors[key], _owner(model, key)
         if _hf_experts.is_experts(module):
             tensor = _hf_experts.arranged(module, name, tensor)
+        tensor = as_matrix(module, tensor)
         return {name.removesuffix("_proj"): frozen(quantize(tensor, self.arrivals.formats[key]))}
 
 

@@ -20,8 +20,9 @@ from torchqkern._stored import VERSION, check_version
 from torchqkern._weights.tensor import QuantTensor, check_dtype
 from torchqkern.hf.quantizer import loading
 from torchqkern.nn._convert import Conversion, Filter, check_encoders, formats_of, parameter_bytes
+from torchqkern.nn._dequantize import METHOD, dequantize_
 from torchqkern.nn._hf_models import models_in
-from torchqkern.nn._hf_saving import GUARD, GUARD_KEY, METHOD, make_saveable
+from torchqkern.nn._hf_saving import GUARD, GUARD_KEY, make_saveable
 from torchqkern.nn._report import LayerReport, QuantizeReport
 
 # Pickled experts hold their model's config, and so name this module. Version 1 knew it by these.
@@ -116,6 +117,9 @@ class TorchqkernQuantizer(HfQuantizer):
 
     def is_serializable(self) -> bool:
         return True
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        return dequantize_(model, dtype)
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
