@@ -17,7 +17,7 @@ def run_on_two_ranks(*names):
 
 
 def test_layers_and_small_models():
-    run_on_two_ranks("layers.py", "changes.py", "models.py", "hybrids.py")
+    run_on_two_ranks("layers.py", "changes.py", "models.py", "hybrids.py", "data_parallel.py")
 
 
 @pytest.mark.download

@@ -62,20 +62,20 @@ def matrices(weight: QuantTensor) -> list[QuantTensor]:
 def records(weight: QuantTensor) -> Tensor:
     """uint8 (..., rows, bytes): each row's canonical bytes, and then its scale if it has one."""
     data = weight._canonical()
-    if not lookup(weight.format).is_fpx:
+    if not lookup(weight.format).has_row_scales:
         return data
     return torch.cat([data, weight._scales.unsqueeze(-1).view(torch.uint8)], dim=-1)
 
 
 def record_bytes(format: str, columns: int) -> int:
     spec = lookup(format)
-    return spec.row_bytes(columns) + torch.float32.itemsize * spec.is_fpx
+    return spec.row_bytes(columns) + torch.float32.itemsize * spec.has_row_scales
 
 
 def from_records(rows: Tensor, format: str, columns: int, dtype: torch.dtype) -> QuantTensor:
     spec = lookup(format)
     data, tail = rows.tensor_split([spec.row_bytes(columns)], dim=-1)
-    if spec.is_fpx:
+    if spec.has_row_scales:
         scales = tail.flatten(-2).clone(memory_format=torch.contiguous_format).view(torch.float32)
     else:
         scales = rows.new_empty((*rows.shape[:-2], 0), dtype=torch.float32)

@@ -99,7 +99,7 @@ class QuantView(QuantTensor):
     @property
     def _scales(self) -> Tensor:  # type: ignore[override]
         scales, rows = self._source._scales, self._whole_rows()
-        if not lookup(self.format).is_fpx:
+        if not lookup(self.format).has_row_scales:
             return scales.new_empty((*rows.size[:-1], 0))
         return scales.clone().as_strided(*rows).contiguous()
 

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from torchqkern.nn._hf_models import heads_of, models_around, models_in
 from torchqkern.nn._hf_saving import make_saveable
 from torchqkern.nn._module import all_or_nothing, become
 from torchqkern.nn._report import LayerReport, QuantizeReport
+from torchqkern.nn.linear import QuantConv1D, as_matrix, is_conv1d
 
 Filter = Callable[[nn.Module, str], bool]
 Outcome = tuple[str | None, str]  # a format, or None for floating point, and a note
@@ -85,13 +87,18 @@ def _naming(layer: str) -> Iterator[None]:
         ) from error
 
 
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
 def hold(module: nn.Module, weight: Tensor) -> None:
     """Gives a Linear or an Embedding a quantized parameter as its weight.
 
     This runs no hook: it is for the caller to `make_saveable` the model, once.
     """
     # A new class, not a new module, keeps its hooks and every reference to it.
-    module.__class__ = _QUANTIZED_CLASS.get(type(module), type(module))
+    own = QuantConv1D if is_conv1d(module) else type(module)
+    module.__class__ = _QUANTIZED_CLASS.get(own, own)
     module._parameters["weight"] = weight  # type: ignore[assignment]
 
 
@@ -128,7 +135,7 @@ class Conversion:
         self.excluded = peft_obstacles(model) | {
             module: _FILTERED
             for name, module in self.modules.items()
-            if (isinstance(module, nn.Linear) or _hf_experts.is_experts(module))
+            if (_is_linear(module) or _hf_experts.is_experts(module))
             and filter is not None
             and not filter(module, name)
         }
@@ -137,9 +144,10 @@ class Conversion:
         for name, module in self.modules.items():
             self._add(name, module)
 
-    def _add(self, name: str, module: nn.Module) -> None:
-        if isinstance(module, nn.Linear):
-            shape = (module.out_features, module.in_features)
+    def _add(self, name: str, module: Any) -> None:
+        if _is_linear(module):
+            sizes = ("nf", "nx") if is_conv1d(module) else ("out_features", "in_features")
+            shape = tuple(getattr(module, size) for size in sizes)
             self.layers.append(LayerReport(name, shape, *self._linear(name, module)))
         elif isinstance(module, QuantExperts):
             for key, w in module.named_parameters(name):
@@ -180,7 +188,7 @@ class Conversion:
             return self.excluded[module]
         if isinstance(module, nn.Embedding):
             return None if module.max_norm is None else "max_norm rewrites the weight"
-        if type(module) is not nn.Linear:
+        if type(module) is not nn.Linear and not is_conv1d(module):
             return f"{type(module).__name__} may use its weight in ways of its own"
         if "weight" not in module._parameters:
             return "its weight is computed, not a parameter"
@@ -201,13 +209,16 @@ class Conversion:
         for other, key in holders:
             if obstacle := self._obstacle(other) if key == "weight" else f"it is its {key}":
                 return None, f"tied to {other or 'the model'}: {obstacle}"
+        if len({is_conv1d(self.modules[holder]) for holder, _ in holders}) > 1:
+            return None, "tied to a layer that reads it transposed"
+        matrix = as_matrix(self.modules[name], weight)
         is_head = any(self.modules[holder] in self.heads for holder, _ in holders)
         fit = _fit_head if is_head and self.head is None else _fit
-        format, note = fit((is_head and self.head) or self.format, weight.shape[-1])
+        format, note = fit((is_head and self.head) or self.format, matrix.shape[-1])
         if format is None:
             return None, note
         with _naming(name):
-            quantized = nn.Parameter(quantize(weight, format), requires_grad=False)
+            quantized = nn.Parameter(quantize(matrix, format), requires_grad=False)
         # A closure over self would be a cycle, and keep the float weights until a collection.
         self.commits += [partial(hold, self.modules[holder], quantized) for holder, _ in holders]
         self.formats[weight] = format
