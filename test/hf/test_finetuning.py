@@ -18,10 +18,8 @@ import torchqkern as tq
 from torchqkern._formats.table import FORMATS
 from torchqkern._weights import adapted
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::UserWarning"),
-    pytest.mark.filterwarnings("error:.*no quantized kernel"),
-]
+pytestmark = pytest.mark.filterwarnings(r"ignore::UserWarning:(?!torchqkern)")
+on_the_codes = pytest.mark.filterwarnings("error:.*no quantized kernel")
 reads_the_weight = pytest.mark.filterwarnings("ignore:.*no quantized kernel")
 
 IDS = torch.arange(3, 19).view(2, 8)
@@ -40,10 +38,11 @@ CASES = {
     "tiled": ("qwen3_5_text", {"target_modules": ["out_proj"]}),
     "tiled dora": ("qwen3_5_text", {"target_modules": ["out_proj"]} | DORA),
 }
+READING = ("dora", "tokens", "a parameter", "tiled dora")
 every_case = pytest.mark.parametrize(
     "case",
     [
-        pytest.param(name, marks=[reads_the_weight] * bool(re.search("dora|tokens|param", name)))
+        pytest.param(name, marks=reads_the_weight if name in READING else on_the_codes)
         for name in CASES
     ],
 )
@@ -131,6 +130,7 @@ def test_transformers_loads_and_saves_the_adapter_too(case, pair, tmp_path):
     assert_agree(logits(again), logits(tuned))
 
 
+@on_the_codes
 @pytest.mark.parametrize("gathered", [0, adapted._GATHERED_ELEMENTS])
 @pytest.mark.parametrize("adapters", [1, 2])
 def test_no_step_expands_a_stack_of_experts(gathered, adapters, pair, monkeypatch):
@@ -185,12 +185,16 @@ def test_the_report_is_what_the_weights_show(pair):
 
     stock, model = pair("mixtral", "q4_0")
     old = weights(model)
-    stock, model = (adapt(each, target_modules="all-linear", lora_alpha=2) for each in (stock, model))
+    stock, model = (
+        adapt(each, target_modules="all-linear", lora_alpha=2) for each in (stock, model)
+    )
     merged, (report,) = merge_reporting(model.merge_and_unload)
     routers = {name for name, _ in merged.named_parameters() if name.endswith("mlp.gate.weight")}
     stock = stock.merge_and_unload()
     for each in (stock, merged):
-        each.load_state_dict({k: pair("mixtral", "q4_0")[0].state_dict()[k] for k in routers}, False)
+        each.load_state_dict(
+            {k: pair("mixtral", "q4_0")[0].state_dict()[k] for k in routers}, False
+        )
     asked, made = weights(stock) - old, weights(merged) - old
     kept = asked @ made / (asked @ asked)
     noise = (made - kept * asked).norm() / asked.norm()

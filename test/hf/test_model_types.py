@@ -99,7 +99,7 @@ def test_a_model_computes_with_the_quantized_values(task, model_type, record_pro
             raise
         pytest.skip(f"the float model does not run at this size: {error}"[:150])
     shapes = {name: p.shape for name, p in model.named_parameters()}
-    report = tq.quantize_(model, "fp7", head="fp7")
+    report = tq.quantize_(model, "fp6_e2m3", head="fp6_e2m3")
     assert report.bytes_after < report.bytes_before
     plain = tq.dequantize_(copy.deepcopy(model))
     assert {name: p.shape for name, p in plain.named_parameters()} == shapes

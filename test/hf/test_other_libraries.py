@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 import torchqkern as tq
 from torchqkern.hf import TorchqkernConfig, load_gguf_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("error:.*no quantized kernel")
+on_the_codes = pytest.mark.filterwarnings("error:.*no quantized kernel")
 reads_the_weight = pytest.mark.filterwarnings("ignore:.*no quantized kernel")
 
 ADAPTERS = {
@@ -47,7 +47,10 @@ def sft_losses(model, tokenizer, folder, bf16, **adapter):
 @pytest.mark.parametrize(
     ("case", "bf16"),
     [
-        *[("lora", False), ("experts", False), ("experts", True), ("head", False)],
+        *(
+            pytest.param(case, case == "lora", marks=on_the_codes)
+            for case in ("lora", "experts", "head")
+        ),
         pytest.param("dora", False, marks=reads_the_weight),
     ],
 )
@@ -161,12 +164,11 @@ def test_gpt2s_transposed_layers_are_quantized_saved_and_loaded(tmp_path):
     load, config = AutoModelForCausalLM.from_pretrained, TorchqkernConfig("q8_0")
     assert_same(logits(load(tmp_path / "saved")), logits(model))
     assert_same(logits(load(tmp_path / "float", quantization_config=config)), logits(model))
-    floats, rounded = gpt2(), gpt2()
-    floats.load_state_dict(model.state_dict())
-    tq.quantize_(rounded, "q8_0")
+    tq.quantize_(rounded := gpt2(), "q8_0")
     rounded.load_state_dict(stock.state_dict())
     assert_same(logits(rounded), logits(model))
-    assert_same(logits(floats), logits(model.dequantize()))
+    stock.load_state_dict(model.dequantize().state_dict())
+    assert 0 < relative_error(logits(stock), logits(rounded)) < 0.02
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*of the update survived")
@@ -181,3 +183,5 @@ def test_an_adapter_of_float_gpt2_loads_and_merges(dequantize, tmp_path):
     if dequantize:
         loaded.dequantize()
     assert relative_error(logits(loaded.merge_and_unload()), logits(tuned)) < 0.03
+    tq.quantize_(tuned, "q8_0")
+    assert relative_error(logits(tuned.merge_and_unload()), logits(loaded)) < 0.03

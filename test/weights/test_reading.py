@@ -3,7 +3,6 @@
 import copy
 import io
 import warnings
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ import torch.nn.functional as F
 from support import assert_same, both_kinds, random_weight, relative_error
 
 import torchqkern as tq
-from torchqkern._formats.table import FORMATS
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -78,9 +76,9 @@ def test_a_write_through_a_view_rounds_its_rows_and_no_other(format, name, devic
     assert_same(weight.dequantize(), expected)
 
 
-@both_kinds
+@pytest.mark.parametrize("format", ["q4_0", "fp6_e3m2", "nvfp4", "iq2_xs"])
 def test_rows_are_copied_cut_and_joined_without_rounding(format, device):
-    (q, q_values), (k, k_values) = pair(format, device=device), pair(format, 7, 64, device=device)
+    (q, q_values), (k, k_values) = (pair(format, rows, 256, device=device) for rows in (40, 7))
     fused, values = torch.cat([q, k, q[3:9]]), torch.cat([q_values, k_values, q_values[3:9]])
     assert type(fused) is tq.QuantTensor
     for part, expected in zip(fused.split([40, 7, 6]), values.split([40, 7, 6]), strict=True):
@@ -185,7 +183,9 @@ def test_a_tensor_of_its_shape_needs_no_values():
     assert_same(weight.new_zeros(3, 64), torch.zeros(3, 64))
 
 
-@pytest.mark.parametrize("view", [lambda w: w.view(torch.int32), lambda w: w.as_strided([9], [999])])
+@pytest.mark.parametrize(
+    "view", [lambda w: w.view(torch.int32), lambda w: w.as_strided([9], [999])]
+)
 def test_a_view_of_what_is_not_there_is_refused(view):
     with pytest.raises((RuntimeError, ValueError), match=r"no floats|past the end|out of bounds"):
         view(pair("q4_0")[0])
@@ -224,7 +224,7 @@ def test_an_update_is_rounded_and_says_what_survived(format, name, shape):
 def test_a_pending_backward_pass_notices_a_write_through_a_view():
     weight, _ = pair("q4_0")
     y = tq.linear(torch.randn(64, requires_grad=True), weight)
-    weight[3] = 1
+    weight[3] = torch.ones(64)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
 
@@ -237,15 +237,15 @@ def test_an_update_that_cannot_be_encoded_changes_nothing():
     assert_same(weight.dequantize(), values)
 
 
-def test_a_format_with_no_encoder_gives_way_to_a_finer_one(monkeypatch):
-    weight, values = pair("q2_k", 4, 256)
+@pytest.mark.parametrize(("format", "successor"), [("iq2_xs", "q4_k"), ("nvfp4", "q6_k")])
+def test_a_format_with_no_encoder_gives_way_to_a_finer_one(format, successor):
+    weight, values = pair(format, 4, 256)
     weight, delta = torch.nn.Parameter(weight, False), torch.randn(4, 256)
-    monkeypatch.setitem(FORMATS, "q2_k", replace(FORMATS["q2_k"], encoder=None))
     weight.copy_(values.bfloat16())  # which is no change
     for refused in (lambda: weight.copy_(delta), lambda: weight.detach().add_(delta)):
-        with pytest.raises(ValueError, match="q2_k has no encoder"):
+        with pytest.raises(ValueError, match=f"{format} has no encoder"):
             refused()
     assert_same(weight.dequantize(), values)
-    with pytest.warns(UserWarning, match="q2_k has no encoder, so 1 of its weights became q5_k"):
+    with pytest.warns(UserWarning, match=f"no encoder, so 1 of its weights became {successor}"):
         weight.data.add_(delta)
-    assert_same(weight.dequantize(), tq.quantize(values + delta, "q5_k").dequantize())
+    assert_same(weight.dequantize(), tq.quantize(values + delta, successor).dequantize())

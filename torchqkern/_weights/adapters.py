@@ -65,7 +65,8 @@ def saving_an_adapter() -> bool:
 
 def _reads_the_weight(layer: nn.Module) -> bool:
     is_dora = any((vars(layer).get("use_dora") or {}).values())
-    return is_dora or type(layer).__module__.startswith(_READING_THE_WEIGHT)
+    is_transposed = bool(vars(layer).get("fan_in_fan_out"))  # which a quantized weight never is
+    return is_dora or is_transposed or type(layer).__module__.startswith(_READING_THE_WEIGHT)
 
 
 def peft_obstacles(model: nn.Module) -> dict[nn.Module, str]:

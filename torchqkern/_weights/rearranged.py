@@ -132,6 +132,9 @@ class Rearranged(Tensor):
         if isinstance(first, cls):
             if func in (aten.detach.default, aten.alias.default):
                 return cls(first.parts, first.arrangement)
+            if func is aten.t.default and first.dim() == 2:
+                order = first.arrangement
+                return cls(first.parts, order._replace(transposed=not order.transposed))
             if func in (aten.clone.default, aten._to_copy.default):
                 return cls(tuple(func(part, **kwargs) for part in first.parts), first.arrangement)
             if func is aten.set_.source_Tensor and args[1] is first:  # as parametrize does

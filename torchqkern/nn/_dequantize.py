@@ -11,6 +11,7 @@ from torchqkern._weights.tensor import QuantTensor, check_dtype, outside_inferen
 from torchqkern.nn._hf_models import models_around, models_in
 from torchqkern.nn._module import QuantModule, all_or_nothing
 from torchqkern.nn._override import Outliving, Override
+from torchqkern.nn.linear import QuantConv1D
 
 Model = TypeVar("Model", bound=nn.Module)
 METHOD = "torchqkern"
@@ -51,6 +52,12 @@ def _has_adapter(model: nn.Module) -> bool:
     return any(hasattr(type(module), "adapter_layer_names") for module in model.modules())
 
 
+def _adapter_parts(model: nn.Module, layers: set[nn.Module]) -> list[Any]:
+    """Those of peft's modules around `layers` that know which way the weight is stored."""
+    wrappers = [m for m in model.modules() if m._modules.get("base_layer") in layers]
+    return [part for m in wrappers for part in m.modules() if "fan_in_fan_out" in vars(part)]
+
+
 def dequantize_(model: Model, dtype: torch.dtype | None = None) -> Model:
     """Makes each quantized layer of `model` the float layer that it stands for, and returns it.
 
@@ -67,11 +74,9 @@ def dequantize_(model: Model, dtype: torch.dtype | None = None) -> Model:
                 f"{name or 'the model'} is a {type(module).__name__} that stands for no one float "
                 "layer, so the model is unchanged; dequantize() its weights one by one"
             )
-    owners, floats, modules = (
-        models_around(model) + models_in(model),
-        _floats(dtype),
-        [*model.modules()],
-    )
+    owners, floats = models_around(model) + models_in(model), _floats(dtype)
+    modules = list(model.modules())
+    transposed: set[nn.Module] = {module for module in modules if isinstance(module, QuantConv1D)}
     own = set(model.parameters())
     with all_or_nothing([*modules, *owners]), outside_inference_mode():
         for module in modules:
@@ -80,6 +85,8 @@ def dequantize_(model: Model, dtype: torch.dtype | None = None) -> Model:
             for name, weight in list(module._parameters.items()):
                 if isinstance(weight, QuantTensor):
                     module._parameters[name] = floats(weight)
+        for part in _adapter_parts(model, transposed):
+            part.fan_in_fan_out = True
         is_frozen = any(map(_has_adapter, [model, *owners]))
         for parameter in set(model.parameters()) - own:
             parameter.requires_grad_(not is_frozen)

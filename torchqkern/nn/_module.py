@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from torchqkern._weights.adapters import called_from
 from torchqkern._weights.linear import not_quantized
 from torchqkern._weights.tensor import QuantTensor, check_dtype
 from torchqkern._weights.view import QuantView
@@ -74,6 +75,9 @@ class QuantModule(nn.Module):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name in self._quantized and param is not None:
+            if type(param) is nn.Parameter and called_from("transformers.integrations.peft"):
+                # load_adapter assigns the float head that peft saves with an adapter on it.
+                param = self.get_parameter(name).copy_(param.detach())  # type: ignore[assignment]
             self._check_weight(param, name)  # type: ignore[arg-type]
             param = frozen(param) if isinstance(param, QuantView) else param
         super().register_parameter(name, param)
