@@ -52,8 +52,8 @@ def merging_layer(*methods: str) -> Any:
     """peft's layer whose `merge` or `unmerge` is running, if the innermost is among `methods`."""
     both = "merge", "unmerge"
     for frame in peft_frames():
-        if frame.f_code.co_name in both:
-            return frame.f_locals.get("self") if frame.f_code.co_name in (methods or both) else None
+        if frame.f_code.co_name in both and "self" in frame.f_locals:  # a variant's are static
+            return frame.f_locals["self"] if frame.f_code.co_name in (methods or both) else None
     return None
 
 
