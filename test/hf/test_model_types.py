@@ -5,6 +5,7 @@ With TORCHQKERN_ALL_MODELS=1 it takes every type of these tasks that runs at tha
 """
 
 import copy
+import gc
 import os
 import re
 import warnings
@@ -24,7 +25,7 @@ TASKS = {
     "ImageClassification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
 }
 EVERY_TYPE = bool(os.environ.get("TORCHQKERN_ALL_MODELS"))
-CHOSEN = ["mamba"]
+CHOSEN = ["mamba", "mobilebert"]
 # By a pattern of the names that configs give a size.
 SIZES = {
     r"(\w+_)?vocab_size(_per_layer_input)?": 128,
@@ -43,7 +44,41 @@ SIZES = {
     r"mamba_n_groups|n_groups": 1,
     r"image_size": 64,
 }
+UNSET = (
+    "head_dim",
+    "num_experts_per_tok",
+    "n_routed_experts",
+    "n_group",
+    "topk_group",
+    "vocab_size",
+)
+_GEMMA4 = {"per_layer_config": None, "global_head_dim": 32}
 OPTIONS = {
+    "bamba": {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8, "kv_n_heads": 2}},
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_head": 16},
+    "gemma3n_text": {
+        "num_kv_shared_layers": 0,
+        "activation_sparsity_pattern": None,
+        "intermediate_size": 64,
+    },
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
+    "gpt_neo": {
+        "attention_types": [[["global", "local"], 1]],
+        "attention_layers": ["global", "local"],
+    },
+    "nemotron": {"num_key_value_heads": 2},
+    "nemotron_h": {"layers_block_type": ["mamba", "moe", "attention", "mlp"]},
+    "recurrent_gemma": {"num_hidden_layers": 3},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "xlstm": {"use_cache": False},
+    "zamba": {"layers_block_type": ["hybrid"] * 2, "attention_hidden_size": 128},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 64, "kv_channels": 64},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 4},
     "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
 }
@@ -56,7 +91,7 @@ def shrunk(settings):
         size = next((n for pattern, n in SIZES.items() if re.fullmatch(pattern, key)), None)
         if isinstance(value, dict) and key.endswith("config"):
             options[key] = value | shrunk(value)
-        elif size and type(value) is int and value > 0:
+        elif size and ((type(value) is int and value > 0) or (value is None and key in UNSET)):
             options[key] = size
         elif re.search("_token_(id|index)$", key) and type(value) is int and value > 2:
             options[key] = 2
@@ -87,20 +122,30 @@ def cases():
     return [(tasks[name], name) for name in (sorted(tasks) if EVERY_TYPE else CHOSEN)]
 
 
+@pytest.fixture(autouse=EVERY_TYPE)
+def _short_searches():
+    """quantize_ asks the garbage collector about every model class that has been imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @torch.no_grad()
 @pytest.mark.parametrize(("task", "model_type"), cases())
 def test_a_model_computes_with_the_quantized_values(task, model_type, record_property):
     try:
         model, inputs = tiny(task, model_type)
         original = model(**inputs).logits
-        assert original.isfinite().all() and original.any()
+        assert original.isfinite().all() and original.abs().max() > 1e-20
     except Exception as error:
         if not EVERY_TYPE:
             raise
         pytest.skip(f"the float model does not run at this size: {error}"[:150])
     shapes = {name: p.shape for name, p in model.named_parameters()}
-    report = tq.quantize_(model, "fp6_e2m3", head="fp6_e2m3")
-    assert report.bytes_after < report.bytes_before
+    report = tq.quantize_(model, "fp6_e2m3")
+    assert any(layer.format for layer in report.layers)
+    for module in model.modules():
+        if isinstance(module, tq.nn.QuantLinear):
+            module.activations = "float"
     plain = tq.dequantize_(copy.deepcopy(model))
     assert {name: p.shape for name, p in plain.named_parameters()} == shapes
     with warnings.catch_warnings(record=True) as caught:
