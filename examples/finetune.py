@@ -18,7 +18,7 @@ import torchqkern as tq
 from torchqkern.hf import load_gguf, load_gguf_tokenizer, save_gguf, save_gguf_adapter
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SURE = 0.01  # a loss at which the answer also survives the rounding of a merge
+SURE = 0.01  # a loss that leaves room for the noise of a merge
 LONGEST = 48  # tokens of an answer
 
 

@@ -159,7 +159,7 @@ def test_merging_rounds_and_unmerging_is_exact(case, safe_merge, pair):
     stock, model = (adapt(each, **options) for each in pair(model_type))
     before, kinds = logits(model), formats(model)
     _, (report,) = merge_reporting(lambda: model.merge_adapter(safe_merge=safe_merge))
-    assert 95 <= int(re.match(r"(\d+)% of the update survived", report)[1]) <= 105
+    assert 90 <= int(re.match(r"(\d+)% of the update survived", report)[1]) <= 105
     stock.merge_adapter()
     assert_agree(logits(model), logits(stock), 0.03)
     assert formats(model) == kinds
@@ -198,7 +198,7 @@ def test_the_report_is_what_the_weights_show(pair):
     asked, made = weights(stock) - old, weights(merged) - old
     kept = asked @ made / (asked @ asked)
     noise = (made - kept * asked).norm() / asked.norm()
-    assert kept < 0.9
+    assert kept < 0.98 and noise > 0.5
     assert report.startswith(
         f"{kept:.0%} of the update survived rounding into 14 quantized weights, "
         f"with noise of {noise:.0%} of its size"
@@ -230,3 +230,36 @@ def test_other_tuners_merge(tuner, pair):
     model = peft.get_peft_model(pair("qwen3_5_text")[1], config).eval()
     expected = logits(model)
     assert_agree(logits(model.merge_and_unload()), expected, 0.03)
+
+
+def one_layer(format, config):
+    layer = torch.nn.Sequential(torch.nn.Linear(512, 128, bias=False))
+    floats = layer[0].weight.detach().clone()
+    tq.quantize_(layer, format)
+    old = layer[0].weight.dequantize()
+    return peft.get_peft_model(layer, config), old, (old - floats).norm()
+
+
+@pytest.mark.filterwarnings("ignore:.*of the update survived")
+@pytest.mark.parametrize("format", ["q4_0", "q8_0", "q4_k", "q6_k", "iq4_nl", "mxfp4", "fp6"])
+@pytest.mark.parametrize(("size", "most_noise"), [(0.2, 0.9), (5, 1.15)])
+def test_an_update_far_below_a_step_survives_and_a_large_one_is_rounded(format, size, most_noise):
+    """Sizes are beside the weight's own error. Rounding to the nearest keeps 3% of a small one."""
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    model, old, error = one_layer(format, config)
+    layer = model.base_model.model[0]
+    layer.scaling["default"] *= size * error / layer.get_delta_weight("default").detach().norm()
+    asked, twin = layer.get_delta_weight("default").detach(), copy.deepcopy(model)
+    made, again = (each.merge_and_unload()[0].weight.dequantize() - old for each in (model, twin))
+    assert 0.85 < (asked * made).sum() / asked.square().sum() < 1.1
+    assert (made - asked).norm() < most_noise * error
+    assert_same(made, again)
+
+
+@pytest.mark.filterwarnings("ignore:.*of the update survived")
+def test_a_merge_that_scales_rows_adds_no_steps():
+    model, old, error = one_layer(
+        "q4_0", peft.IA3Config(target_modules=["0"], feedforward_modules=[])
+    )
+    model.base_model.model[0].ia3_l["default"].data.fill_(1.02)
+    assert (model.merge_and_unload()[0].weight.dequantize() - 1.02 * old).norm() < 0.05 * error

@@ -13,6 +13,7 @@ from torchqkern._weights.adapters import merging_layer, peft_frames
 from torchqkern._weights.merging import Tally, note_merge, tally, unmerged
 from torchqkern._weights.rearranged import Arrangement
 from torchqkern._weights.rows import from_records, matrices, record_bytes, records
+from torchqkern._weights.stochastic import on_the_grid
 from torchqkern._weights.tensor import QuantTensor, check_plain, finish, quantize, unsupported
 from torchqkern._weights.view import QuantView, has_whole_rows, row_numbers
 
@@ -52,6 +53,12 @@ def _changed_rows(old: Tensor, new: Tensor, dtype: torch.dtype) -> Tensor:
     return changed
 
 
+def _is_adding_an_adapter() -> bool:
+    """Trained tokens replace their rows, and a tied head does so again, to the same codes."""
+    layer = merging_layer()
+    return layer is not None and "token_indices" not in vars(layer)
+
+
 def _rounded(
     weight: QuantTensor, change: Change, sums: Tally, may_move: bool, format: str | None = None
 ) -> QuantTensor:
@@ -72,7 +79,10 @@ def _rounded(
                 moved = _rounded(weight, change, sums, False, successor(format, columns))
                 sums.moves[format, moved.format] += 1
                 return moved
-            rows = quantize(new[changed].float(), format)
+            values = new[changed].float()
+            if format == weight.format and old.shape == new.shape and _is_adding_an_adapter():
+                values = on_the_grid(old[changed], values, lookup(format))
+            rows = quantize(values, format)
             held[changed] = records(rows)
             if len(old) == len(new):
                 old = old[changed]
