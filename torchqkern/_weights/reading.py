@@ -90,7 +90,8 @@ def _product(a: Tensor, b: Tensor) -> Tensor | None:
 def multiply(op: Any, *args: Any, **kwargs: Any) -> Any:
     """mm, bmm and addmm, in place or with `out` too."""
     name = op.overloadpacket.__name__
-    addend, a, b = args[:3] if name.startswith("addmm") else (None, *args[:2])
+    addend = args[0] if name.startswith("addmm") else None
+    a, b = args[:2] if addend is None else args[1:3]
     out = addend if name == "addmm_" else kwargs.get("out")
     if isinstance(addend, QuantTensor) or isinstance(out, QuantTensor):
         return NotImplemented

@@ -185,15 +185,15 @@ class QuantExperts(ExpertsModule):
         return (host.ffn if self.keep_on_cpu and not x.is_cpu else moe.ffn)(*arguments)
 
     def _adapted(self, x: Tensor, expert_ids: Tensor, router_weights: Tensor) -> Tensor:
-        weights = self.gate_up_proj, self.down_proj
-        if not all(isinstance(weight, Rearranged) for weight in weights):
+        gate_up, down = self.gate_up_proj, self.down_proj
+        if not isinstance(gate_up, Rearranged) or not isinstance(down, Rearranged):
             raise NotImplementedError(
                 "a parametrization of quantized experts can only add to their weights, as LoRA "
                 "does; call torchqkern.dequantize_ on them first"
             )
         gating = gate_options(self.activation, self.alpha, self.limit)
         rest = self.gate_up_bias, self.down_bias, gating, self.activations
-        return adapted_ffn(x, *weights, expert_ids, router_weights, *rest)
+        return adapted_ffn(x, gate_up, down, expert_ids, router_weights, *rest)
 
     def extra_repr(self) -> str:
         held = [(name, getattr(self, name)) for name in self._quantized]
