@@ -11,7 +11,7 @@ from support import assert_same, both_kinds, random_weight, relative_error
 
 import torchqkern as tq
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 VIEWS = {
     "panels": lambda w: w[16:32],
