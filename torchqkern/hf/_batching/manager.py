@@ -149,9 +149,8 @@ class BatchManager(ContinuousBatchingManager):
         config: Any = replace(self.continuous_batching_config, max_memory_percent=self._share)
         layers, limit = layout_of(model, self.settings), self.settings.max_bytes
         cache = sized_cache(layers, config, self.context, model.device, limit, self._demand)
-        scheduler = SCHEDULER_MAPPING[config.scheduler_type](
-            cache, config.safety_margin, config.max_requests_per_batch
-        )
+        kind: Any = SCHEDULER_MAPPING[config.scheduler_type]
+        scheduler = kind(cache, config.safety_margin, config.max_requests_per_batch)
         cache.max_tokens_read = 0  # or transformers would allocate an index for each cached token
         with torch.inference_mode(False):
             processor = ContinuousBatchProcessor(
