@@ -7,6 +7,7 @@
 #include "common/dtype.h"
 #include "common/gating.h"
 #include "cpu/linear/layout.h"
+#include "cpu/quantize/objective.h"
 #include "formats/formats.h"
 
 namespace tq {
@@ -121,6 +122,7 @@ struct KernelTable {
   void (*dot_rows)(const float* x, const void* matrix, DType dtype, int64_t rows, int64_t columns,
                    float* out);
   void (*encode_blocks)(FormatId, const float* weights, int64_t blocks, uint8_t* data);
+  void (*encode_weighted)(FormatId, const WeightedRows&);
 };
 
 }  // namespace tq::cpu

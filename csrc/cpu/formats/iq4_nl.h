@@ -19,7 +19,7 @@ struct iq4_nl : Described<FormatId::iq4_nl> {
 namespace quantize {
 
 template <>
-inline void encode<FormatId::iq4_nl>(const Floats* x, ByteWriter out) {
+inline void encode<FormatId::iq4_nl>(Weights x, ByteWriter out) {
   const ScaledBlock<iq4_nl> block(x);
   out.half(block.scale);
   out.fields<4, 16>(block.codes, 32);

@@ -25,7 +25,7 @@ struct iq4_xs : Described<FormatId::iq4_xs> {
 namespace quantize {
 
 template <>
-inline void encode<FormatId::iq4_xs>(const Floats* x, ByteWriter out) {
+inline void encode<FormatId::iq4_xs>(Weights x, ByteWriter out) {
   const ScaledGroups<iq4_xs, IntegerGrid<-32, 31>> block(x);
   out.half(block.unit);
   out.fields<2, 1>(block.multiples, 8, 4);

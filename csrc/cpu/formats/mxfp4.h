@@ -43,17 +43,24 @@ struct E2m1Grid {
 // The scale is 2^(exponent - 127). The MX specification's exponent puts the largest weight in
 // [4, 8), where above 6 it is clipped; the next one up is taken when it has the smaller error.
 template <>
-inline void encode<FormatId::mxfp4>(const Floats* x, ByteWriter out) {
+inline void encode<FormatId::mxfp4>(Weights x, ByteWriter out) {
   constexpr int kMaxExponent = 252;  // 6 * 2^(253 - 127) is no FP32 number
-  Ints exponent = (bits_of(abs(Search::peak_of<32>(x))) >> 23) - 2;
+  Ints exponent = (bits_of(abs(Search::peak_of<32>(x.values))) >> 23) - 2;
   exponent = exponent < 0 ? Ints{} : exponent;
   const Floats inverse = from_bits((2 * 127 - exponent) << 23);
   Floats scaled[32];
-  for (int i = 0; i < 32; ++i) scaled[i] = x[i] * inverse;
+  for (int i = 0; i < 32; ++i) scaled[i] = x.values[i] * inverse;
+  Ints codes[32];
+  if (x.objective) {
+    const Floats scale = fit_power_of_two<E2m1Grid>({scaled, x.objective}, exponent > 0,
+                                                    exponent < kMaxExponent, codes);
+    for (int i = 0; i < 32; ++i) x.values[i] = scaled[i] / inverse;
+    out.byte(exponent + (bits_of(scale) >> 23) - 127);
+    return out.fields<4, 16>(codes, 32);
+  }
   const Ints doubled = (squared_error<E2m1Grid, 32>(scaled, splat(2), Floats{}) <
                         squared_error<E2m1Grid, 32>(scaled, splat(1), Floats{})) &
                        (exponent < kMaxExponent);
-  Ints codes[32];
   write_codes<E2m1Grid, 32>(scaled, doubled ? splat(2) : splat(1), Floats{}, codes);
   out.byte(exponent + (doubled & 1));
   out.fields<4, 16>(codes, 32);

@@ -30,7 +30,7 @@ struct q2_k : Described<FormatId::q2_k> {
 namespace quantize {
 
 template <>
-inline void encode<FormatId::q2_k>(const Floats* x, ByteWriter out) {
+inline void encode<FormatId::q2_k>(Weights x, ByteWriter out) {
   const AffineGroups<q2_k, IntegerGrid<0, 15>> block(x);
   for (int g = 0; g < 16; ++g) out.byte(block.multiples[g] | block.min_multiples[g] << 4);
   out.fields<2, 32>(block.codes, 256);

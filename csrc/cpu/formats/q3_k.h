@@ -25,7 +25,7 @@ struct q3_k : Described<FormatId::q3_k>, SplitCodes<q3_k, 3, 0, 256, 3> {
 namespace quantize {
 
 template <>
-inline void encode<FormatId::q3_k>(const Floats* x, ByteWriter out) {
+inline void encode<FormatId::q3_k>(Weights x, ByteWriter out) {
   const ScaledGroups<q3_k, IntegerGrid<-32, 31>> block(x);
   out.fields<1, 32>(block.codes, 256, 2);
   out.fields<2, 32>(block.codes, 256);

@@ -17,7 +17,7 @@ struct q4_0 : Described<FormatId::q4_0> {
 namespace quantize {
 
 template <>
-inline void encode<FormatId::q4_0>(const Floats* x, ByteWriter out) {
+inline void encode<FormatId::q4_0>(Weights x, ByteWriter out) {
   const ScaledBlock<q4_0> block(x);
   out.half(block.scale);
   out.fields<4, 16>(block.codes, 32);

@@ -18,7 +18,7 @@ struct q4_1 : Described<FormatId::q4_1> {
 namespace quantize {
 
 template <>
-inline void encode<FormatId::q4_1>(const Floats* x, ByteWriter out) {
+inline void encode<FormatId::q4_1>(Weights x, ByteWriter out) {
   const AffineBlock<q4_1> block(x);
   out.half(block.scale);
   out.half(block.offset);

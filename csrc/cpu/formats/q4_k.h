@@ -48,7 +48,7 @@ void write_units_and_multiples(const Block& block, ByteWriter& out) {
 }
 
 template <>
-inline void encode<FormatId::q4_k>(const Floats* x, ByteWriter out) {
+inline void encode<FormatId::q4_k>(Weights x, ByteWriter out) {
   const AffineGroups<q4_k, IntegerGrid<0, 63>> block(x);
   write_units_and_multiples(block, out);
   out.fields<4, 32>(block.codes, 256);

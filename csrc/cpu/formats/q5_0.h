@@ -37,7 +37,7 @@ struct q5_0 : Described<FormatId::q5_0>, FiveBitCodes<2> {
 namespace quantize {
 
 template <>
-inline void encode<FormatId::q5_0>(const Floats* x, ByteWriter out) {
+inline void encode<FormatId::q5_0>(Weights x, ByteWriter out) {
   const ScaledBlock<q5_0> block(x);
   out.half(block.scale);
   out.fields<1, 1>(block.codes, 32, 4);

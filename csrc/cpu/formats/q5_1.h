@@ -17,7 +17,7 @@ struct q5_1 : Described<FormatId::q5_1>, FiveBitCodes<4> {
 namespace quantize {
 
 template <>
-inline void encode<FormatId::q5_1>(const Floats* x, ByteWriter out) {
+inline void encode<FormatId::q5_1>(Weights x, ByteWriter out) {
   const AffineBlock<q5_1> block(x);
   out.half(block.scale);
   out.half(block.offset);

@@ -18,7 +18,7 @@ struct q5_k : Described<FormatId::q5_k>, SixBitScales, SplitCodes<q5_k, 5, 16, 2
 namespace quantize {
 
 template <>
-inline void encode<FormatId::q5_k>(const Floats* x, ByteWriter out) {
+inline void encode<FormatId::q5_k>(Weights x, ByteWriter out) {
   const AffineGroups<q5_k, IntegerGrid<0, 63>> block(x);
   write_units_and_multiples(block, out);
   out.fields<1, 32>(block.codes, 256, 4);

@@ -24,7 +24,7 @@ struct q6_k : Described<FormatId::q6_k>, SplitCodes<q6_k, 6, 0, 256, 4> {
 namespace quantize {
 
 template <>
-inline void encode<FormatId::q6_k>(const Floats* x, ByteWriter out) {
+inline void encode<FormatId::q6_k>(Weights x, ByteWriter out) {
   const ScaledGroups<q6_k, IntegerGrid<-128, 127>> block(x);
   out.fields<4, 64>(block.codes, 256);
   out.fields<2, 32>(block.codes, 256, 4);

@@ -17,7 +17,7 @@ struct q8_0 : Described<FormatId::q8_0> {
 namespace quantize {
 
 template <>
-inline void encode<FormatId::q8_0>(const Floats* x, ByteWriter out) {
+inline void encode<FormatId::q8_0>(Weights x, ByteWriter out) {
   const ScaledBlock<q8_0> block(x);
   out.half(block.scale);
   for (const Ints& code : block.codes) out.byte(code - 127);

@@ -37,6 +37,7 @@ extern constinit const cpu::KernelTable kKernelTable{
     .add_scaled = add_scaled,
     .dot_rows = dot_rows,
     .encode_blocks = encode_blocks,
+    .encode_weighted = encode_weighted,
 };
 
 }  // namespace tq::TQ_ISA

@@ -27,7 +27,11 @@ struct ScaledGroups {
   Ints multiples[kGroups];  // as codes of Multiples
   Ints codes[256];
 
-  explicit ScaledGroups(const Floats* x) {
+  explicit ScaledGroups(Weights x) { x.objective ? fit_weighted(x) : fit_plain(x.values); }
+
+ private:
+  void fit_weighted(Weights x);
+  void fit_plain(const Floats* x) {
     Floats scales[kGroups];
     for (int g = 0; g < kGroups; ++g) {
       scales[g] = fit_scale<F, kGroup>(x + g * kGroup).scale;
@@ -57,7 +61,11 @@ struct AffineGroups {
   Ints multiples[kGroups], min_multiples[kGroups];
   Ints codes[256];
 
-  explicit AffineGroups(const Floats* x) {
+  explicit AffineGroups(Weights x) { x.objective ? fit_weighted(x) : fit_plain(x.values); }
+
+ private:
+  void fit_weighted(Weights x);
+  void fit_plain(const Floats* x) {
     Floats scales[kGroups], mins[kGroups];
     for (int g = 0; g < kGroups; ++g) {
       const Fit fit = fit_affine<F, kGroup>(x + g * kGroup, 0.0f);
@@ -75,7 +83,6 @@ struct AffineGroups {
     }
   }
 
- private:
   // For each of three scales, tries the two minimums that best keep the grid's middle in place.
   Fit best_multiples(const Floats* group, Floats scale, Floats minimum) const {
     Fit best = Search::no_fit();  // in units

@@ -9,7 +9,7 @@ namespace tq::TQ_ISA::quantize {
 
 // Writes the fields of one block a lane, from its weights x. It is in the format's file.
 template <FormatId Id>
-void encode(const Floats* x, ByteWriter out);
+void encode(Weights x, ByteWriter out);
 
 // weight = scale * level
 template <class F>
@@ -17,7 +17,12 @@ struct ScaledBlock {
   Floats scale;
   Ints codes[32];
 
-  explicit ScaledBlock(const Floats* x) : scale(round_to_half(fit_scale<F, 32>(x).scale)) {
+  explicit ScaledBlock(Weights x) { x.objective ? fit_weighted(x) : fit_plain(x.values); }
+
+ private:
+  void fit_weighted(Weights x);
+  void fit_plain(const Floats* x) {
+    scale = round_to_half(fit_scale<F, 32>(x).scale);
     write_codes<GridOf<F>, 32>(x, scale, Floats{}, codes);
   }
 };
@@ -28,12 +33,20 @@ struct AffineBlock {
   Floats scale, offset;
   Ints codes[32];
 
-  explicit AffineBlock(const Floats* x) {
+  explicit AffineBlock(Weights x) { x.objective ? fit_weighted(x) : fit_plain(x.values); }
+
+ private:
+  void fit_weighted(Weights x);
+  void fit_plain(const Floats* x) {
     const Fit fit = fit_affine<F, 32>(x, kHalfMax);
     scale = round_to_half(fit.scale);
     offset = round_to_half(fit.offset);
     write_codes<GridOf<F>, 32>(x, scale, offset, codes);
   }
 };
+
+// The scale, of 1/2, 1 and 2, that best meets the objective of x.
+template <class Grid>
+Floats fit_power_of_two(Weights x, Ints may_halve, Ints may_double, Ints (&codes)[32]);
 
 }  // namespace tq::TQ_ISA::quantize

@@ -2,10 +2,18 @@
 #pragma once
 
 #include "cpu/quantize/kernels/grids.h"
+#include "cpu/quantize/objective.h"
 
 namespace tq::TQ_ISA::quantize {
 
 using Fit = Search::Fit;
+
+// One block a lane. Without an objective every error counts the same. With one, the encoders of
+// weighted.h take over, and leave the errors in `values`.
+struct Weights {
+  Floats* values;
+  const Objective* objective;
+};
 
 // The squared error of `Size` weights, each at its nearest level.
 template <class Grid, int Size>
