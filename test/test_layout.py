@@ -13,8 +13,9 @@ import torchqkern
 
 PACKAGE = Path(torchqkern.__file__).parent
 # A part imports only itself and the parts after it. "" is the package's own __init__.py.
-ORDER = ["__main__", "cli", "hf", "", "_info", "distributed", "_architectures", "_gguf", "nn"]
-ORDER += ["_kv", "_stored", "_weights", "_ops", "_startup", "_backends", "reference", "_formats"]
+ORDER = ["__main__", "cli", "hf", "", "_info", "distributed", "_recipes", "_architectures"]
+ORDER += ["_gguf", "nn", "_kv", "_stored", "_weights", "_ops", "_startup"]
+ORDER += ["_backends", "reference", "_formats"]
 # The packages that import by a computed name, and the folder whose files each loads that way.
 LOADS_A_FOLDER = {
     "torchqkern._architectures": "torchqkern._architectures.",

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SHORT = {"generate": "-n 4", "perplexity": "-c 32", "bench": "-p 8 -n 2 -r 1"}
+SHORT = {"imatrix": "-c 32", "generate": "-n 4", "perplexity": "-c 32", "bench": "-p 8 -n 2 -r 1"}
 SHORT["serve"] = "--port 0 --kv-memory 1M"
 
 
@@ -29,7 +29,8 @@ def test_the_commands_run(page, run, files, tmp_path, monkeypatch):
     for line in commands(page):
         command, _, target = line.partition(" > ")
         words = shlex.split(command, comments=True)
-        for name in (word for word in words if word.endswith(".gguf")):
+        reads = words[0] not in ("imatrix", "quantize")
+        for name in (word for word in words if reads and word.endswith(".gguf")):
             shutil.copy(files.gguf, name)
         out = run(words, "" if "compare" in words else SHORT.get(words[0], "")).out
         assert out

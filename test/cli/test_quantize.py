@@ -146,9 +146,7 @@ def test_an_adapter_beside_the_model_is_refused(run, files, tmp_path):
 
 def test_bad_arguments(run, files, tmp_path):
     output = tmp_path / "output"
-    run.refuses("mix of formats around q4_k", "quantize", files.folder, output, "Q4_K_M")
-    run.refuses("takes a transformers folder", "quantize", files.gguf, output, "q4_0")
-    run.refuses("not a GGUF file", "quantize", files.folder, tmp_path / "a.gguf", "q4_0")
+    run.refuses("quantized already", "quantize", files.gguf, output, "q4_0")
     both = "q4_0 --output-tensor-type q8_0 --leave-output-tensor"
     run.refuses("give one of them", "quantize", files.folder, output, both)
     run.refuses("is a file", "quantize", files.folder, files.text, "q4_0")

@@ -102,7 +102,7 @@ def test_bad_weights_are_errors(llama):
 
 def test_bad_arguments_are_errors(llama):
     with pytest.raises(ValueError, match="format must be one of"):
-        TorchqkernConfig("q4_k_m")
+        TorchqkernConfig("q4_k_xl")
     with pytest.raises(TypeError, match="must be a list of names, got 'lm_head'"):
         TorchqkernConfig("fp6", modules_to_not_convert="lm_head")
     with pytest.raises(TypeError, match="dtype must be float32, bfloat16 or float16"):

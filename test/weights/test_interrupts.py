@@ -11,7 +11,7 @@ from support import quant_linear
 from tiny_models import formats, tiny_model
 
 import torchqkern as tq
-from torchqkern.nn import _convert
+from torchqkern._recipes import quantize as recipe
 
 PACKAGE = str(Path(tq.__file__).parent)
 
@@ -55,11 +55,14 @@ def test_quantize_(monkeypatch):
     def make():  # the weights are made beforehand, so that the lines are those of the swap
         model = copy.deepcopy(floating)
         conversion = plan(model, "q8_0", None, None, [])
-        monkeypatch.setattr(_convert, "Conversion", lambda *_: conversion)
+        encode(model, conversion, None, False)
+        monkeypatch.setattr(recipe, "plan", lambda *_: conversion)
         return model
 
-    floating, plan = tiny_model("granitemoe", num_hidden_layers=1), _convert.Conversion
-    monkeypatch.setattr(_convert, "models_around", lambda module: [])
+    floating = tiny_model("granitemoe", num_hidden_layers=1)
+    plan, encode = recipe.plan, recipe._encode_all
+    monkeypatch.setattr(recipe, "_encode_all", lambda *_: None)
+    monkeypatch.setattr(recipe, "models_around", lambda module: [])
     found = list(outcomes(make, lambda model: tq.quantize_(model, "q8_0"), describe, step=5))
     assert found[0] == describe(floating) != found[-1]
     assert set(found) == {found[0], found[-1]}

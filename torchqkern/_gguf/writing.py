@@ -13,7 +13,7 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValue, GGUFValueType, GGUFWriter
 from torch import Tensor
 
-from torchqkern._gguf.file import FLOAT_TYPES
+from torchqkern._gguf.file import FLOAT_TYPES, shard_names
 from torchqkern._gguf.header import TensorInfo
 
 _TYPE_OF = {dtype: kind for kind, dtype in FLOAT_TYPES.items()}
@@ -78,6 +78,8 @@ def check_target(path: str | os.PathLike[str]) -> Path:
         raise ValueError(f"{target} is a pipe or a device; name a file")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"{target} cannot be written, since {target.parent} is no folder")
+    if len(shard_names(target.name)) > 1:
+        raise ValueError(f"{target} is named as a shard, and one whole file is written")
     return target
 
 

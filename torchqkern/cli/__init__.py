@@ -14,12 +14,23 @@ from typing import Any, NoReturn
 
 import torch
 
-from torchqkern.cli import bench, check, compare, generate, info, perplexity, quantize, serve
+from torchqkern.cli import (
+    bench,
+    check,
+    compare,
+    generate,
+    imatrix,
+    info,
+    perplexity,
+    quantize,
+    serve,
+)
 from torchqkern.cli._console import line, note, plain, reason
 
 _COMMANDS: dict[str, Any] = {
     "info": info,
     "check": check,
+    "imatrix": imatrix,
     "quantize": quantize,
     "generate": generate,
     "serve": serve,

@@ -14,11 +14,13 @@ from typing import Any
 
 import torch
 
+from torchqkern._recipes.quantize import quantize_
+from torchqkern._weights.mixes import MIXES, main_format
 from torchqkern.cli import _devices, _hub
 from torchqkern.cli._console import plain, reason
 from torchqkern.cli._devices import CPU, has_bf16
 from torchqkern.cli._options import AS_STORED, DTYPES
-from torchqkern.nn._convert import formats_of, quantize_
+from torchqkern.nn._convert import formats_of
 from torchqkern.nn._hf_experts import is_experts
 from torchqkern.nn.experts import QuantExperts
 
@@ -204,9 +206,37 @@ def load_pretrained(
             name, found, expected = mismatched[0]
             raise ValueError(f"{name} is {tuple(found)}, and its config says {tuple(expected)}")
     if quantization is not None:
-        _check_quantized(model, source, quantization.format)
-    if unused := sorted(report["unexpected_keys"]):
+        check_quantized(model, source, quantization.format)
+    _warn_of_unused(sorted(report["unexpected_keys"]), source)
+    return model
+
+
+def _warn_of_unused(unused: list[str], source: Source) -> None:
+    if unused:
         warnings.warn(f"{len(unused)} weights of {source} are unused, as {unused[0]}", stacklevel=1)
+
+
+def load_on_demand(source: Source, dtype: torch.dtype | None) -> Any:
+    """For `quantize_` and `Importance.measure` alone, which read a float model layer by layer.
+
+    A dtype of None is a folder's own, and FP32 for a GGUF file, which rounds none of its tensors.
+    """
+    from torchqkern.hf._on_demand import open_pretrained, safetensors_of
+    from torchqkern.hf.gguf.load import open_gguf
+
+    if source.is_gguf:
+        return open_gguf(source.path, source.filename, dtype or torch.float32)
+    config = load_config(source)
+    has_adapter = Path(source.path, "adapter_config.json").exists()
+    if has_adapter or getattr(config, "quantization_config", None):
+        return load_pretrained(source, dtype or "auto")
+    with _loading(source):
+        if files := safetensors_of(source.path):
+            model, unused = open_pretrained(source.path, config, files, dtype)
+            _warn_of_unused(unused, source)
+            return model
+    model = load_pretrained(source, dtype or "auto")
+    warnings.warn(f"{source} has no safetensors files, so it is held whole", stacklevel=1)
     return model
 
 
@@ -229,7 +259,7 @@ def load_model(
         if formats_of(model):
             raise ValueError(f"--format is for a float model; {source} is quantized already")
         quantize_(model, format)
-        _check_quantized(model, source, format)
+        check_quantized(model, source, format)
     else:
         quantization = None if format == AS_STORED else TorchqkernConfig(format)
         model = load_pretrained(source, kind, quantization, CPU if cpu_moe else device)
@@ -254,7 +284,7 @@ def _keep_experts_on_cpu(model: Any, source: Source) -> None:
         module.keep_on_cpu = True
 
 
-def _check_quantized(model: Any, source: Source, format: str) -> None:
+def check_quantized(model: Any, source: Source, format: str) -> None:
     weights = formats_of(model)
     if not weights:
         raise ValueError(f"{source} has no Linear layer or expert that {format} can hold")
@@ -262,7 +292,9 @@ def _check_quantized(model: Any, source: Source, format: str) -> None:
     weights["floating point"] = total - weights.total()
     if (head := model.get_output_embeddings()) is not None:
         weights -= formats_of(head)  # its format is its own by design
-    if weights and (most := weights.most_common(1)[0][0]) != format:
+    planned = [name for name in weights if name.endswith("_k")] if format in MIXES else [format]
+    if weights and (most := weights.most_common(1)[0][0]) not in planned:
+        format = main_format(format)
         warnings.warn(
             f"{weights[most] / weights.total():.0%} of the weights are in {most}, and "
             f"{weights[format] / weights.total():.0%} in {format}",

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from torchqkern._formats import KV, kv_name, lookup
+from torchqkern._weights.mixes import MIXES, recipe_name
 from torchqkern.cli import _devices
 
 T = TypeVar("T")
@@ -80,14 +81,20 @@ def weight_format(text: str) -> str:
         format.check_encoder()
         return format.name
     except ValueError as error:
-        is_mix = re.fullmatch(r"q\d_k_[sml]", text.lower())
-        hint = f", which is llama.cpp's name for a mix of formats around {text[:4].lower()}"
-        message = str(error).removeprefix("format ") + (hint if is_mix else "")
-        raise argparse.ArgumentTypeError(message) from None
+        hint = f", which is a mix of formats around {text[:4].lower()}" * (text.lower() in MIXES)
+        raise argparse.ArgumentTypeError(str(error).removeprefix("format ") + hint) from None
+
+
+def format_or_mix(text: str) -> str:
+    try:
+        name = recipe_name(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("format ")) from None
+    return name if name in MIXES else weight_format(name)
 
 
 def _format_or_none(text: str) -> str:
-    return AS_STORED if text.lower() == AS_STORED else weight_format(text)
+    return AS_STORED if text.lower() == AS_STORED else format_or_mix(text)
 
 
 def _cache_type(text: str) -> str:
@@ -170,7 +177,7 @@ def add_model_options(parser: argparse.ArgumentParser, lists: bool = False) -> N
         "--format",
         type=_format_or_none,
         default=AS_STORED,
-        help=f"quantize a float model as it loads, such as to q4_k or fp6 (default: {AS_STORED})",
+        help=f"quantize a float model as it loads, such as to q4_k_m or fp6 (default: {AS_STORED})",
     )
     add(
         "-dev",

@@ -1,16 +1,18 @@
 """The folder that `quantize` writes: it may hold nothing but an earlier run's files, unchanged.
 
 Those can be made again. A model that was saved or edited there, or an adapter, cannot. So each run
-lists its files with their digests, for the next to check.
+lists its files with their digests, for the next to check. A GGUF file never replaces another.
 """
 
 import hashlib
 import json
+import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from torchqkern.nn._staging import staged
@@ -34,10 +36,21 @@ def _digest(path: Path) -> str | None:
     return digest.hexdigest()
 
 
+def new_file(name: str) -> Path:
+    """Asked before the work, and again before the file is written."""
+    if find_spec("gguf") is None:
+        raise ImportError("writing a GGUF file needs the gguf package: pip install gguf")
+    from torchqkern._gguf.writing import check_target
+
+    if os.path.lexists(path := check_target(name)):
+        raise FileExistsError(f"{path} exists; remove it, or choose another name")
+    if not os.access(path.parent, os.W_OK):
+        raise PermissionError(f"{path} cannot be written, since {path.parent} is read-only")
+    return path
+
+
 def earlier_files(folder: Path) -> list[str]:
     """The names of what the new model replaces. Raises if the folder has anything else."""
-    if folder.suffix.lower() == ".gguf":
-        raise ValueError(f"quantize writes a transformers folder, not a GGUF file such as {folder}")
     place = folder.resolve()  # "new/../old" leads nowhere until "new" is made
     paths = sorted(place.iterdir()) if place.is_dir() else []
     names = [path.name for path in paths if not path.name.startswith((*_LITTER, _LIST))]
@@ -56,7 +69,7 @@ def earlier_files(folder: Path) -> list[str]:
 
 
 @contextmanager
-def _unwinding_when_terminated() -> Iterator[None]:
+def unwinding_when_terminated() -> Iterator[None]:
     """These signals would end Python at once, and leave gigabytes in a hidden folder."""
     is_main = threading.current_thread() is threading.main_thread()
     signals = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
@@ -72,7 +85,7 @@ def _unwinding_when_terminated() -> Iterator[None]:
 @contextmanager
 def replacing(folder: Path, earlier: list[str]) -> Iterator[Path]:
     """Gives an empty folder, whose files take the place of `earlier` if the block ends well."""
-    with _unwinding_when_terminated(), staged(folder, earlier) as new:
+    with unwinding_when_terminated(), staged(folder, earlier) as new:
         yield new
         digests = {path.name: _digest(path) for path in sorted(new.iterdir())}
         (new / _LIST).write_text(json.dumps(digests, indent=2) + "\n")

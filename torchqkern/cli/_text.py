@@ -1,5 +1,6 @@
 """Reads the text files that commands take, and tokenizes a text of any length."""
 
+import argparse
 import codecs
 import io
 import json
@@ -7,8 +8,13 @@ import sys
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor
 
 BLOCK = 1 << 16  # bytes of a file, or characters of a text
 _REACH = 2048  # characters; a token does not depend on text that is further away
@@ -81,3 +87,21 @@ def token_ids(tokenizer: Any, blocks: Iterable[str], **options: Any) -> Iterator
             text, given = text[cut:], len(rest) - open_count
         due = 2 * len(text)
     yield from encode(text).input_ids[given:]
+
+
+def chunks_of(tokenizer: Any, blocks: Iterator[str], args: argparse.Namespace) -> Tensor:
+    """(chunks, --ctx-size). If texts begin with BOS, it replaces the first token of each chunk."""
+    bos = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]
+    most = None if args.chunks == -1 else args.chunks * args.ctx_size
+    stream = chain(bos, token_ids(tokenizer, blocks, split_special_tokens=True))
+    ids = np.fromiter(islice(stream, most), np.int64)
+    count = len(ids) // args.ctx_size
+    if count == 0:
+        raise ValueError(
+            f"{args.file} has {len(ids):,} tokens, and one chunk needs {args.ctx_size:,}; give a "
+            "longer text or a smaller --ctx-size"
+        )
+    chunks = torch.from_numpy(ids[: count * args.ctx_size]).view(count, -1)
+    if bos:
+        chunks[:, 0] = bos[0]
+    return chunks

@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from torchqkern.cli._console import progress
 from torchqkern.cli._engine import Engine, check_context, speed_up
 from torchqkern.cli._options import integer
 from torchqkern.cli._scores import Scores, exp_mean, mean
-from torchqkern.cli._text import read_blocks, token_ids
+from torchqkern.cli._text import chunks_of, read_blocks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,24 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     _options.add_model_options(parser)
-
-
-def _chunks(tokenizer: Any, blocks: Iterator[str], args: argparse.Namespace) -> Tensor:
-    """(chunks, --ctx-size). If texts begin with BOS, it replaces the first token of each chunk."""
-    bos = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]
-    most = None if args.chunks == -1 else args.chunks * args.ctx_size
-    stream = chain(bos, token_ids(tokenizer, blocks, split_special_tokens=True))
-    ids = np.fromiter(islice(stream, most), np.int64)
-    count = len(ids) // args.ctx_size
-    if count == 0:
-        raise ValueError(
-            f"{args.file} has {len(ids):,} tokens, and one chunk needs {args.ctx_size:,}; give a "
-            "longer text or a smaller --ctx-size"
-        )
-    chunks = torch.from_numpy(ids[: count * args.ctx_size]).view(count, -1)
-    if bos:
-        chunks[:, 0] = bos[0]
-    return chunks
 
 
 def _check_same_tokens(tokenizer: Any, base: _models.Source, chunks: Tensor) -> None:
@@ -144,7 +126,7 @@ def run(args: argparse.Namespace) -> int:
 
     with _models.transformers_ready(args.verbose, args.threads):
         tokenizer = _models.load_tokenizer(source)
-        chunks = _chunks(tokenizer, blocks, args)
+        chunks = chunks_of(tokenizer, blocks, args)
         device = _models.device_for(source, args.device, args.n_gpu_layers)
         engines = [start(source, args.format, args.cache_type_k, args.cache_type_v)]
         if base is not None:

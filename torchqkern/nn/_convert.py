@@ -1,7 +1,7 @@
-"""quantize_: quantizes the layers of a model in place."""
+"""Which weights of a model are quantized, and the steps that swap the results in."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -13,15 +13,16 @@ from torchqkern._formats import Format, lookup
 from torchqkern._weights.adapters import peft_obstacles
 from torchqkern._weights.tensor import QuantTensor, quantize
 from torchqkern.nn import QuantEmbedding, QuantExperts, QuantLinear, _hf_experts
-from torchqkern.nn._hf_models import heads_of, models_around, models_in
-from torchqkern.nn._hf_saving import make_saveable
-from torchqkern.nn._module import all_or_nothing, become
-from torchqkern.nn._report import LayerReport, QuantizeReport
+from torchqkern.nn._hf_models import heads_of
+from torchqkern.nn._module import become
+from torchqkern.nn._report import LayerReport
 from torchqkern.nn.linear import QuantConv1D, as_matrix, is_conv1d
 
 Filter = Callable[[nn.Module, str], bool]
 Outcome = tuple[str | None, str]  # a format, or None for floating point, and a note
 Commit = Callable[[], None]
+Slot = tuple[nn.Module, str]  # a module, and "weight", or its experts' "gate_up" or "down"
+Encode = Callable[[str, Tensor, str], QuantTensor]  # given a slot's key, its weight and a format
 
 MIX = "_quantized_as"  # a model's attribute: the name of the mix that it was given
 _FILTERED, _ALREADY = "left out by the filter", "already quantized"
@@ -42,6 +43,10 @@ def formats_of(model: nn.Module) -> Counter[str]:
 
 def parameter_bytes(model: nn.Module) -> int:
     return sum(p.nbytes for p in model.parameters() if not nn.parameter.is_lazy(p))
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
 def check_encoders(format: str, head: str | None) -> None:
@@ -87,10 +92,6 @@ def _naming(layer: str) -> Iterator[None]:
         ) from error
 
 
-def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_conv1d(module)
-
-
 def hold(module: nn.Module, weight: Tensor) -> None:
     """Gives a Linear or an Embedding a quantized parameter as its weight.
 
@@ -103,9 +104,9 @@ def hold(module: nn.Module, weight: Tensor) -> None:
 
 
 class Conversion:
-    """A model's quantized weights, made without touching it, and the steps that swap them in.
+    """A plan for a model. `encode` makes each job's weights, and `commits` then swap them in.
 
-    `owners` are the transformers models whose heads get the format `head`.
+    `owners` are the transformers models whose heads get the format `head`. `choices` are a mix's.
     """
 
     def __init__(
@@ -115,7 +116,9 @@ class Conversion:
         filter: Filter | None,
         head: str | None,
         owners: list[nn.Module],
+        choices: Mapping[Slot, Outcome] | None = None,
     ) -> None:
+        self.choices = choices or {}
         self.format, self.head = lookup(format), None if head is None else lookup(head)
         self.heads = set().union(*map(heads_of, owners)).intersection(model.modules())
         if head is not None and not self.heads:
@@ -128,6 +131,8 @@ class Conversion:
         self.modules = dict(model.named_modules())
         self.layers: list[LayerReport] = []
         self.commits: list[Commit] = []
+        # By module: its name, the format of each key, and the modules that share the weight.
+        self.jobs: dict[nn.Module, tuple[str, dict[str, str], list[nn.Module]]] = {}
         self.holders: dict[Tensor, list[tuple[str, str]]] = defaultdict(list)
         for name, module in self.modules.items():
             for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -135,7 +140,7 @@ class Conversion:
         self.excluded = peft_obstacles(model) | {
             module: _FILTERED
             for name, module in self.modules.items()
-            if (_is_linear(module) or _hf_experts.is_experts(module))
+            if (is_linear(module) or _hf_experts.is_experts(module) or self._is_table(module))
             and filter is not None
             and not filter(module, name)
         }
@@ -144,8 +149,37 @@ class Conversion:
         for name, module in self.modules.items():
             self._add(name, module)
 
+    @property
+    def slots(self) -> list[Slot]:
+        return [(module, key) for module, (_, formats, _) in self.jobs.items() for key in formats]
+
+    def encode(self, module: nn.Module, encode: Encode) -> None:
+        name, formats, holders = self.jobs[module]
+        with _naming(name):
+            if "weight" not in formats:
+                weights = [encode(k, _hf_experts.weight(module, k), x) for k, x in formats.items()]
+                self.commits.append(
+                    partial(become, module, _hf_experts.quantized(module, *weights))
+                )
+                return
+            matrix = as_matrix(module, module.get_parameter("weight").detach())
+            weight = encode("weight", matrix, formats["weight"])
+        # A closure over self would be a cycle, and keep the float weights until a collection.
+        quantized = nn.Parameter(weight, requires_grad=False)
+        self.commits += [partial(hold, holder, quantized) for holder in holders]
+
+    def _is_table(self, module: nn.Module) -> bool:
+        """Whether it is an embedding that a mix takes, and that no Linear brings along."""
+        if not isinstance(module, nn.Embedding) or (module, "weight") not in self.choices:
+            return False
+        holders = self.holders.get(module._parameters.get("weight"), [])  # type: ignore[arg-type]
+        return not any(is_linear(self.modules[name]) for name, _ in holders)
+
     def _add(self, name: str, module: Any) -> None:
-        if _is_linear(module):
+        if self._is_table(module):
+            shape: tuple[int, ...] = (module.num_embeddings, module.embedding_dim)
+            self.layers.append(LayerReport(name, shape, *self._linear(name, module)))
+        elif is_linear(module):
             sizes = ("nf", "nx") if is_conv1d(module) else ("out_features", "in_features")
             shape = tuple(getattr(module, size) for size in sizes)
             self.layers.append(LayerReport(name, shape, *self._linear(name, module)))
@@ -160,17 +194,17 @@ class Conversion:
 
     def _experts(self, name: str, module: nn.Module) -> dict[str, Outcome]:
         """One kernel runs both weights, so both are quantized or neither is."""
-        fits = {key: _fit(self.format, s[-1]) for key, s in _hf_experts.shapes(module).items()}
+        fits = {
+            key: self.choices.get((module, key)) or _fit(self.format, shape[-1])
+            for key, shape in _hf_experts.shapes(module).items()
+        }
         obstacle = self.excluded.get(module) or _hf_experts.obstacle(module)
         if any(len(self.holders[p]) > 1 for p in module.parameters()):
             obstacle = obstacle or "tied to another module"
         obstacle = obstacle or next((note for fit, note in fits.values() if fit is None), None)
         if obstacle:
             return dict.fromkeys(fits, (None, obstacle))
-        with _naming(name):
-            weights = [quantize(_hf_experts.weight(module, k), str(fits[k][0])) for k in fits]
-            stand_in = _hf_experts.quantized(module, *weights)
-        self.commits.append(partial(become, module, stand_in))
+        self.jobs[module] = name, {key: str(format) for key, (format, _) in fits.items()}, []
         self.formats |= {getattr(module, f"{key}_proj"): str(fits[key][0]) for key in fits}
         return fits
 
@@ -194,7 +228,7 @@ class Conversion:
             return "its weight is computed, not a parameter"
         return "routers stay in floating point" if self._is_router(name) else None
 
-    def _linear(self, name: str, module: nn.Linear) -> Outcome:
+    def _linear(self, name: str, module: nn.Linear | nn.Embedding) -> Outcome:
         if isinstance(held := module._parameters.get("weight"), QuantTensor):
             return held.format, _ALREADY
         if obstacle := self._obstacle(name):
@@ -215,39 +249,12 @@ class Conversion:
         is_head = any(self.modules[holder] in self.heads for holder, _ in holders)
         fit = _fit_head if is_head and self.head is None else _fit
         format, note = fit((is_head and self.head) or self.format, matrix.shape[-1])
+        module = self.modules[name]
+        if not (is_head and self.head):
+            format, note = self.choices.get((module, "weight"), (format, note))
         if format is None:
             return None, note
-        with _naming(name):
-            quantized = nn.Parameter(quantize(matrix, format), requires_grad=False)
-        # A closure over self would be a cycle, and keep the float weights until a collection.
-        self.commits += [partial(hold, self.modules[holder], quantized) for holder, _ in holders]
+        self.jobs[module] = name, {"weight": format}, [self.modules[path] for path, _ in holders]
         self.formats[weight] = format
         tied = "one weight for " + ", ".join(n for n, _ in holders) if len(holders) > 1 else ""
         return format, "; ".join(part for part in (note, tied) if part)
-
-
-def quantize_(
-    model: nn.Module, format: str, filter: Filter | None = None, *, head: str | None = None
-) -> QuantizeReport:
-    """Quantizes the Linear layers and MoE experts of `model` in place.
-
-    `filter(module, name)` may leave a layer out by returning False. `head` is the format of a
-    transformers model's output head: by default q6_k or q8_0, unless `format` is finer. A weight
-    that its format does not fit takes the nearest format that does, or stays in floating point;
-    the report tells which. If anything fails, or is interrupted, the model is unchanged.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    if filter is not None and not callable(filter):
-        raise TypeError(
-            f"filter must be a function (module, name) -> bool or None, got {type(filter).__name__}"
-        )
-    check_encoders(format, head)
-    before = parameter_bytes(model)
-    owners = models_around(model) + models_in(model)
-    conversion = Conversion(model, format, filter, head, owners)
-    with all_or_nothing([*model.modules(), *owners]):
-        for commit in conversion.commits:
-            commit()
-        make_saveable(*(owner for owner in owners if formats_of(owner)))
-        return QuantizeReport(tuple(conversion.layers), before, parameter_bytes(model))

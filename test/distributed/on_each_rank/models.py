@@ -109,14 +109,14 @@ def test_a_gguf_file_is_sharded_as_it_is_read(model_type, tmp_path, monkeypatch)
     path = write_model(tmp_path / "model.gguf", small_model(model_type, num_hidden_layers=4))
     whole, later = load_gguf(path), load_gguf(path)
     shard_(later)
-    built, peaks, compute_buffers = [], [], gguf_model._compute_buffers
+    built, peaks, compute_buffers = [], [], gguf_model.compute_buffers
 
     def measured(part, group):
         peaks.append(sum(p.nbytes for p in built[0].parameters() if not p.is_meta))
         return shard_(part, group)
 
     monkeypatch.setattr(
-        gguf_model, "_compute_buffers", lambda m, d: built.append(m) or compute_buffers(m, d)
+        gguf_model, "compute_buffers", lambda m, d: built.append(m) or compute_buffers(m, d)
     )
     monkeypatch.setattr(gguf_model, "shard_", measured)
     at_once = load_gguf(path, shard_over=dist.group.WORLD)

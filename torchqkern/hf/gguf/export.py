@@ -105,8 +105,6 @@ class _Export:
                 "of its config; it must be whole, and not sharded or wrapped"
             )
         for name, held in self.held.items():
-            if held.tensors[0].is_meta:
-                raise ValueError(f"{name} is on the meta device, and has no values to save")
             if sum(tensor.numel() for tensor in held.tensors) != math.prod(self.shapes[name]):
                 raise ValueError(
                     f"{name} has shape {tuple(held.tensors[0].shape)}, and the model's config "
@@ -206,9 +204,17 @@ def _file_type(tensors: Tensors, mix: str | None) -> int:
     return int(next((known[f"MOSTLY_{x}"] for x in names if f"MOSTLY_{x}" in known), 0))
 
 
+def check_exportable(model: PreTrainedModel, tokenizer: Any) -> None:
+    """Raises what `export` would of the model's config and tokenizer. It reads no weight."""
+    job = _Export(model, None)
+    job.with_vocabulary(job.as_converted()[0], tokenizer)
+
+
 def export(model: PreTrainedModel, path: Path, tokenizer: Any) -> None:
     with origin_of(model) as origin:
         job = _Export(model, origin)
+        if empty := [name for name, held in job.held.items() if held.tensors[0].is_meta]:
+            raise ValueError(f"{empty[0]} is on the meta device, and has no values to save")
         keys, tensors = (origin and job.as_origin(origin)) or job.as_converted()
         keys = job.with_vocabulary(keys, tokenizer)
         types = {name: tensor.type for name, tensor in tensors.items()}

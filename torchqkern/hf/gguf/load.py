@@ -112,6 +112,16 @@ def load_gguf(
     return model
 
 
+def open_gguf(path: Location, filename: str | None, dtype: torch.dtype) -> PreTrainedModel:
+    """If the file is all floats, its layers are read on demand, and the model keeps it open."""
+    file = _open(path, filename, None)
+    from torchqkern._gguf.file import is_float
+    from torchqkern.hf.gguf.model import Placement, load_model
+
+    on_demand = all(is_float(info.type) for info in file.tensors.values())
+    return load_model(file, Placement(dtype, torch.device("cpu"), False), NAME, None, on_demand)
+
+
 def load_gguf_tokenizer(
     path: Location, *, filename: str | None = None, revision: str | None = None
 ) -> PreTrainedTokenizerFast:

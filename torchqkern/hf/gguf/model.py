@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +17,11 @@ from torchqkern._gguf import GgufFile
 from torchqkern._gguf.file import has_kernel, is_float
 from torchqkern._gguf.header import TensorInfo
 from torchqkern._gguf.settings import Settings
+from torchqkern._recipes.layers import READ_WEIGHTS
 from torchqkern._weights.tensor import QuantTensor
 from torchqkern.distributed import shard_
 from torchqkern.hf import _long_rope
+from torchqkern.hf._on_demand import compute_buffers
 from torchqkern.hf.gguf.config import make_config
 from torchqkern.hf.gguf.progress import reading_bar
 from torchqkern.hf.gguf.sampling import sampling_options
@@ -29,18 +32,6 @@ from torchqkern.nn._convert import formats_of, hold
 from torchqkern.nn._module import become
 
 ORIGIN = "_gguf_origin"  # a model's attribute: the path and version of its file, for save_gguf
-
-
-def _compute_buffers(model: PreTrainedModel, device: torch.device) -> None:
-    """Such as RoPE's frequencies. The parameters must still be on the meta device."""
-    for module in model.modules():
-        buffers = dict(module.named_buffers(recurse=False))
-        for name, buffer in buffers.items():
-            setattr(module, name, torch.empty_like(buffer, device="cpu"))
-        if buffers:
-            model._init_weights(module)
-        for name in buffers:
-            setattr(module, name, getattr(module, name).to(device))
 
 
 def _suppressed_tokens(file: GgufFile, vocabulary: int) -> list[int] | None:
@@ -157,6 +148,10 @@ class _Loader:
             else:
                 setattr(module, key, nn.Parameter(self.plain(name, empty.shape).to(self.device)))
 
+    def load_layer(self, prefix: str, layer: nn.Module) -> None:
+        for name, module in list(layer.named_modules(prefix=prefix)):
+            self.load(name, module)
+
     def warn_of_expansion(self) -> None:
         if tensors := self.expanded.values():
             counts = Counter(info.type.name for info in tensors)
@@ -171,7 +166,11 @@ class _Loader:
 
 
 def load_model(
-    file: GgufFile, placement: Placement, attn_implementation: str, group: Any
+    file: GgufFile,
+    placement: Placement,
+    attn_implementation: str,
+    group: Any,
+    on_demand: bool = False,
 ) -> PreTrainedModel:
     settings = Settings(file)
     config = make_config(settings)
@@ -189,11 +188,20 @@ def load_model(
         warnings.warn(f"cpu_moe does nothing, since {file.path} has no experts", stacklevel=3)
     loader = _Loader(settings, model, placement)
     tensors = (source.name for parts in loader.sources.values() for source in parts)
-    with reading_bar(file, tensors), torch.device("cpu"), torch.inference_mode(False):
-        _compute_buffers(model, placement.device)
+    later: set[nn.Module] = set()
+    for index, layer in enumerate(model.model.layers if on_demand else ()):
+        vars(layer)[READ_WEIGHTS] = partial(loader.load_layer, f"model.layers.{index}", layer)
+        later.update(layer.modules())
+    with (
+        reading_bar(file, () if on_demand else tensors),
+        torch.device("cpu"),
+        torch.inference_mode(False),
+    ):
+        compute_buffers(model, placement.device)
         layer_ending_at = {list(layer.modules())[-1]: layer for layer in model.model.layers}
         for name, module in list(model.named_modules()):
-            loader.load(name, module)
+            if module not in later:
+                loader.load(name, module)
             layer = layer_ending_at.get(module)
             if group is not None and layer is not None and formats_of(layer):
                 shard_(layer, group)  # so that one layer at most is whole

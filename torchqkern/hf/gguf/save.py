@@ -14,13 +14,9 @@ from torchqkern.hf.gguf.load import Location
 def _target(path: Location) -> Path:
     if importlib.util.find_spec("gguf") is None:
         raise ImportError("writing a GGUF file needs the gguf package: pip install gguf")
-    from torchqkern._gguf.file import shard_names
     from torchqkern._gguf.writing import check_target
 
-    target = check_target(path)
-    if len(shard_names(target.name)) > 1:
-        raise ValueError(f"{target} is named as a shard, and one whole file is written")
-    return target
+    return check_target(path)
 
 
 @torch.no_grad()

@@ -16,10 +16,12 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torchqkern._formats import lookup
+from torchqkern._recipes.quantize import plan
 from torchqkern._stored import VERSION, check_version
+from torchqkern._weights.mixes import MIXES, main_format, recipe_name
 from torchqkern._weights.tensor import QuantTensor, check_dtype
 from torchqkern.hf.quantizer import loading
-from torchqkern.nn._convert import Conversion, Filter, check_encoders, formats_of, parameter_bytes
+from torchqkern.nn._convert import MIX, Conversion, Filter, formats_of, parameter_bytes
 from torchqkern.nn._dequantize import METHOD, dequantize_
 from torchqkern.nn._hf_models import models_in
 from torchqkern.nn._hf_saving import GUARD, GUARD_KEY, make_saveable
@@ -34,8 +36,9 @@ for _former in ("torchqkern.hf._quantizer", "torchqkern.hf._quantizer.quantizer"
 class TorchqkernConfig(QuantizationConfigMixin):
     """Makes from_pretrained quantize each weight as it is read, as `quantize_` would.
 
-    `head` is as there. `modules_to_not_convert` names modules that stay in floating point, by any
-    whole parts of their path: "lm_head", "layers.0" or "self_attn.q_proj".
+    `format` may be a mix, and `head` is as there. `modules_to_not_convert` names modules that stay
+    in floating point, by any whole parts of their path: "lm_head", "layers.0" or
+    "self_attn.q_proj".
     """
 
     head: str | None = None  # version 1 has none
@@ -52,7 +55,7 @@ class TorchqkernConfig(QuantizationConfigMixin):
             raise TypeError(f"modules_to_not_convert must be a list of names, got {names!r}")
         self.quant_method = METHOD  # type: ignore[assignment]
         self.version = VERSION
-        self.format = lookup(format).name
+        self.format = recipe_name(format)
         self.head = None if head is None else lookup(head).name
         self.modules_to_not_convert = list(names)
 
@@ -65,7 +68,7 @@ class TorchqkernConfig(QuantizationConfigMixin):
         return super().from_dict(options, return_unused_kwargs, **kwargs)
 
 
-def _filter(model: nn.Module, left_out: list[str]) -> Filter:
+def leaving_out(model: nn.Module, left_out: list[str]) -> Filter:
     paths = [f".{path}." for path, _ in model.named_modules()]
     for name in left_out:
         if not any(f".{name}." in path for path in paths):
@@ -149,11 +152,10 @@ class TorchqkernQuantizer(HfQuantizer):
         config = self.quantization_config
         with torch.device("cpu"):
             if self.pre_quantized:  # only to estimate the sizes: the file decides
-                conversion = Conversion(model, config.format, None, None, [])
+                conversion = Conversion(model, main_format(config.format), None, None, [])
             else:
-                check_encoders(config.format, config.head)
-                filter = _filter(model, config.modules_to_not_convert)
-                conversion = Conversion(model, config.format, filter, config.head, models_in(model))
+                filter = leaving_out(model, config.modules_to_not_convert)
+                conversion = plan(model, config.format, filter, config.head, models_in(model))
         for key, parameter in model.named_parameters(remove_duplicate=False):
             if parameter in conversion.formats:
                 self.arrivals.formats[key] = conversion.formats[parameter]
@@ -187,6 +189,8 @@ class TorchqkernQuantizer(HfQuantizer):
         if self.report is not None:
             layers = tuple(_as_loaded(model, layer) for layer in self.report.layers)
             self.report = replace(self.report, layers=layers, bytes_after=parameter_bytes(model))
+        if self.quantization_config.format in MIXES:
+            vars(model)[MIX] = self.quantization_config.format
         if self.pre_quantized:
             model._weight_conversions = []  # those that opened the weights have no inverse
         make_saveable(*model.modules())
