@@ -1,4 +1,4 @@
-"""Quantizes a small chat model, streams its answer, and compares speed and memory with BF16."""
+"""Quantizes and fuses a small chat model, streams its answer, and compares it with BF16."""
 
 import argparse
 import time
@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 import torchqkern as tq
+from torchqkern.hf import TorchqkernConfig, optimize_
 
 
 class TimedStreamer(TextStreamer):
@@ -38,7 +39,7 @@ class Run:
 def answer(model: torch.nn.Module, tokenizer: AutoTokenizer, prompt: str, tokens: int) -> Run:
     inputs = tokenizer.apply_chat_template(
         [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
-    )
+    ).to(model.device)
     streamer = TimedStreamer(tokenizer)
     with torch.inference_mode():
         model.generate(**inputs, max_new_tokens=2, do_sample=False)  # warms up
@@ -49,14 +50,15 @@ def answer(model: torch.nn.Module, tokenizer: AutoTokenizer, prompt: str, tokens
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--format", default="q4_k")
+    parser.add_argument("--format", default="q4_k_m", help="a mix or a format")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--prompt", default="What is the capital of France, and what is it like?")
     parser.add_argument("--tokens", type=int, default=64, help="the longest answer")
     args = parser.parse_args()
     if args.tokens < 1:
         parser.error(f"--tokens must be at least 1, got {args.tokens}")
     try:
-        tq.quantize(torch.zeros(1, 256), args.format)  # fails before the download, not after it
+        TorchqkernConfig(args.format)  # fails before the download, not after it
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
     except (OSError, ValueError) as error:
@@ -64,12 +66,18 @@ def main() -> None:
     if tokenizer.chat_template is None:
         raise SystemExit(f"demo: --model must be a chat model; {args.model} has no chat template")
 
-    print(f"{args.model} on {torch.get_num_threads()} threads\n> {args.prompt}\n\n[bf16]")
-    before = answer(model, tokenizer, args.prompt, args.tokens)
+    place = f"{torch.get_num_threads()} threads" if args.device == "cpu" else args.device
+    print(f"{args.model} on {place}\n> {args.prompt}\n\n[bf16]")
+    before = answer(model.to(args.device), tokenizer, args.prompt, args.tokens)
 
     start = time.perf_counter()
     report = tq.quantize_(model, args.format)
-    print(f"\n{report}\nQuantizing took {time.perf_counter() - start:.1f} s.\n\n[{args.format}]")
+    print(f"\n{report}\nQuantizing took {time.perf_counter() - start:.1f} s.")
+    try:
+        print(optimize_(model))
+    except ValueError as error:  # an architecture that it does not know
+        print(f"The layers are transformers' own: {error}")
+    print(f"\n[{args.format}]")
     after = answer(model, tokenizer, args.prompt, args.tokens)
 
     print(f"\n{'bf16':>9}{before}\n{args.format:>9}{after}")

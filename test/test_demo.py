@@ -19,12 +19,12 @@ def run_demo(monkeypatch, *arguments):
 
 
 @pytest.mark.download
-def test_the_quantized_model_answers_in_under_two_fifths_of_the_memory(monkeypatch, capsys):
+def test_the_quantized_model_answers_in_two_fifths_of_the_memory(monkeypatch, capsys):
     with skip_if_unreachable():
         transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     run_demo(monkeypatch, "--tokens", "8")
     output = capsys.readouterr().out
-    assert "Paris" in output.partition("[q4_k]")[2]
+    assert "Paris" in output.partition("[q4_k_m]")[2] and "30 of 30 layers fused" in output
     before, after = map(float, re.findall(r"([\d.]+) MB of weights +[\d.]+ tokens/s", output))
     assert before == 269.0
     assert 80 < after < before * 0.4
