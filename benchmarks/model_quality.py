@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -39,8 +38,8 @@ def prepare(args: argparse.Namespace, folder: Path) -> None:
         save_gguf(model, base, tokenizer=AutoTokenizer.from_pretrained(args.model))
     if not (imatrix := folder / "imatrix.gguf").exists():
         size = ("-c", TOKENS, "--chunks", args.calibration_chunks)
-        run("imatrix", "-m", base, "-f", args.calibration, "-o", imatrix, *size)
-    replace(tq.Importance.load(imatrix), batches=()).save(folder / "sums.gguf")
+        run("imatrix", "-m", base, "-f", args.calibration, "-o", imatrix, "--keep-text", *size)
+    tq.Importance.load(imatrix).save(folder / "sums.gguf")
 
 
 def quantized(folder: Path, mix: str, quantizer: str) -> Path:

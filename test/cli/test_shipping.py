@@ -35,7 +35,9 @@ def float_model(kind, model, tokenizer, path):
 def test_the_result_is_that_of_quantize_(model_type, kind, output, run, files, tmp_path):
     model, imatrix, output = small_model(model_type), tmp_path / "i.gguf", tmp_path / output
     source = float_model(kind, model, files.tokenizer, tmp_path / "float")
-    out = run("imatrix -c 32 --chunks 3 -m", source, "-f", files.text, "-o", imatrix).out
+    out = run(
+        "imatrix -c 32 --chunks 3 --keep-text -m", source, "-f", files.text, "-o", imatrix
+    ).out
     assert f"on 96 tokens\nsaved in {imatrix}" in out
     importance = tq.Importance.load(imatrix)
     expected = tq.Importance.measure(model, importance.batches)
@@ -57,7 +59,7 @@ def test_the_result_is_that_of_quantize_(model_type, kind, output, run, files, t
 @pytest.mark.parametrize("kind", ["folder", "gguf"])
 def test_one_layers_floats_and_statistics_are_held(kind, run, files, tmp_path, monkeypatch):
     source = float_model(kind, small_model(num_hidden_layers=4), files.tokenizer, tmp_path / "a")
-    run("imatrix -c 32 -m", source, "-f", files.text, "-o", tmp_path / "i.gguf")
+    run("imatrix -c 32 --keep-text -m", source, "-f", files.text, "-o", tmp_path / "i.gguf")
     encode, observe, observers, held = Conversion.encode, inputs.Inputs.__call__, set(), []
 
     def watching(conversion, *arguments):
@@ -83,6 +85,11 @@ def test_options_apply_to_a_gguf_file(run, files, tmp_path):
     assert found["lm_head.weight"] == "q4_1" and found["model.embed_tokens.weight"] is None
     assert [found[f"model.layers.{n}.mlp.up_proj.weight"] for n in (0, 1)] == [None, "q5_0"]
     run("imatrix -c 32 -m", tmp_path / "a.gguf", "-f", files.text, "-o", tmp_path / "i.gguf")
+    assert not tq.Importance.load(tmp_path / "i.gguf").batches
+    result = run(
+        "quantize", files.folder, tmp_path / "b.gguf", "q4_0 --imatrix", tmp_path / "i.gguf"
+    )
+    assert "no error feedback; see imatrix --keep-text" in result.err
     generate = "generate -p hello -n 4 --temp 0 --dtype f32 --format q4_k_m -m"
     run("quantize", files.folder, tmp_path / "mix", "q4_k_m")
     assert (

@@ -192,9 +192,12 @@ def test_other_models_take_importance(model_type):
     assert (run(model) - floats).norm() < (run(plain) - floats).norm()
 
 
-def test_a_file_keeps_all_of_it(tmp_path):
+def test_a_file_keeps_all_of_it_but_the_text_only_if_asked(tmp_path):
     importance = tq.Importance.measure(small_model("mixtral"), [BATCHES[0, :5], BATCHES[1]])
-    importance.save(path := tmp_path / "imatrix.gguf")
+    importance.save(path := tmp_path / "sums.gguf")
+    assert tq.Importance.load(path).batches == ()
+    assert not [key for key in gguf.GGUFReader(path).fields if key.startswith("torchqkern")]
+    importance.save(path := tmp_path / "imatrix.gguf", keep_text=True)
     loaded = tq.Importance.load(path)
     torch.testing.assert_close(dict(loaded.entries), dict(importance.entries), atol=0, rtol=0)
     torch.testing.assert_close(loaded.batches, importance.batches)

@@ -161,8 +161,8 @@ class Importance:
             )
         return None
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """As llama-imatrix's GGUF file. It holds `batches` too, and so the text."""
+    def save(self, path: str | os.PathLike[str], *, keep_text: bool = False) -> None:
+        """As llama-imatrix's GGUF file. People share those, so it holds `batches` only if asked."""
         _needs_gguf()
         from torchqkern._gguf.header import MAX_NAME_BYTES
         from torchqkern._gguf.writing import Planned, write_file
@@ -180,7 +180,7 @@ class Importance:
             "imatrix.chunk_count": max(self.tokens // size, 1),
             "imatrix.chunk_size": size,
         }
-        if lengths:
+        if lengths and keep_text:
             keys |= {_IDS: torch.cat(self.batches, 1)[0].tolist(), _LENGTHS: lengths}
         write_file(path, keys, tensors)
 

@@ -24,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=name, default="imatrix.gguf", help="(default: imatrix.gguf)")
     add("-c", "--ctx-size", type=integer(1), default=512, metavar="N", help="tokens in a chunk")
     add("--chunks", type=integer(-1), default=-1, metavar="N", help="the most (default: -1, all)")
+    add(
+        "--keep-text",
+        action="store_true",
+        help="store the text's tokens too, with which quantize gives a better model",
+    )
     add("-t", "--threads", **_options.threads_option())
 
 
@@ -39,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         check_context(model, args.ctx_size, "--ctx-size")
         importance = replace(Importance.measure(model, chunks), source=Path(args.file).name)
     with _output.unwinding_when_terminated():
-        importance.save(_output.new_file(args.output))
+        importance.save(_output.new_file(args.output), keep_text=args.keep_text)
     counts = f"{len(importance.entries):,} tensors on {chunks.numel():,} tokens"
     print(plain(f"measured {counts}\nsaved in {output}"))
     return 0

@@ -10,7 +10,7 @@ from torchqkern._recipes.importance import Importance
 from torchqkern._recipes.quantize import quantize_
 from torchqkern._weights.mixes import MIXES, main_format
 from torchqkern.cli import _models, _options, _output
-from torchqkern.cli._console import plain
+from torchqkern.cli._console import note, plain
 from torchqkern.cli._models import Source
 from torchqkern.nn._convert import formats_of
 from torchqkern.nn._report import QuantizeReport
@@ -124,6 +124,8 @@ def run(args: argparse.Namespace) -> int:
         _output.new_file(args.output)
     earlier = [] if is_file else _output.earlier_files(output)
     importance = Importance.load(args.imatrix) if args.imatrix else None
+    if importance is not None and not importance.batches:
+        note("--imatrix has no text, so there is no error feedback; see imatrix --keep-text")
     with _models.transformers_ready(args.verbose, args.threads):
         if is_file:
             report = _to_file(args, source, importance)
