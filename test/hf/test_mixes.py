@@ -196,7 +196,7 @@ def test_a_file_keeps_all_of_it_but_the_text_only_if_asked(tmp_path):
     importance = tq.Importance.measure(small_model("mixtral"), [BATCHES[0, :5], BATCHES[1]])
     importance.save(path := tmp_path / "sums.gguf")
     assert tq.Importance.load(path).batches == ()
-    assert not [key for key in gguf.GGUFReader(path).fields if key.startswith("torchqkern")]
+    assert not [key for key in gguf.GGUFReader(path).fields if "torchqkern" in key]
     importance.save(path := tmp_path / "imatrix.gguf", keep_text=True)
     loaded = tq.Importance.load(path)
     torch.testing.assert_close(dict(loaded.entries), dict(importance.entries), atol=0, rtol=0)
