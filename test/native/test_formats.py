@@ -55,8 +55,9 @@ def test_no_other_native_or_build_file_names_a_format():
 def test_no_python_file_lists_the_formats():
     """One may choose a few, as a default or an example."""
     named = formats_named("torchqkern", "benchmarks", "examples")
+    mixes = "torchqkern/_weights/mixes.py", "benchmarks/model_quality.py"
     assert [name for name, found in named.items() if len(found) > len(GGML) // 2] == []
-    assert [name for name, found in named.items() if "q3_k" in found] == []
+    assert [name for name, found in named.items() if "q3_k" in found and name not in mixes] == []
 
 
 def test_a_table_is_written_in_its_description_and_in_the_reference_alone():

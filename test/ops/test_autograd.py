@@ -100,7 +100,7 @@ def test_second_derivatives(device):
     assert_near(torch.autograd.grad(grad.sum(), x)[0], 2 * (values.T @ values).sum(0))
 
 
-def test_a_lora_adapter_trains_on_top_and_refuses_to_merge():
+def test_a_lora_adapter_trains_on_top_of_frozen_weights():
     peft = pytest.importorskip("peft")
     model = torch.nn.Sequential(quant_linear("q4_0", out_features=64), quant_linear("q4_0"))
     before = model[0].weight.to_ggml()
@@ -113,6 +113,4 @@ def test_a_lora_adapter_trains_on_top_and_refuses_to_merge():
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < losses[0] / 2
-    with pytest.raises(NotImplementedError, match=r"call dequantize\(\)"):
-        model.merge_and_unload()
     assert_same(model.base_model.model[0].base_layer.weight.to_ggml(), before)

@@ -86,6 +86,7 @@ class Encoder:
     below: Sweep = field(default_factory=Sweep)
     above: Sweep = field(default_factory=Sweep)
     insets: Sweep = field(default_factory=Sweep)
+    group: int = 32  # weights that share a scale
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,6 @@ from torchqkern._formats import Format, lookup
 from torchqkern._weights.tensor import QuantTensor, from_canonical, quantize
 
 _encode = torch.ops._torchqkern_weighted.encode
-_GROUPS_OF_16 = ("q2_k", "q3_k", "q6_k")  # in all other formats, 32 weights share a scale
 _FPX_COLUMNS = 64  # of one call of the encoder
 _WEIGHTS_AT_ONCE = 1 << 23
 
@@ -53,7 +52,7 @@ class Moments:
 
     def feedback(self, format: Format) -> Feedback:
         """Layers that share their input share this too."""
-        group = 1 if format.is_fpx else 16 if format.name in _GROUPS_OF_16 else 32
+        group = 1 if format.is_fpx or format.encoder is None else format.encoder.group
         if (key := (format.block, group)) not in self._feedback:
             self._feedback[key] = self._factor(_order(self.importance(), *key))
         return self._feedback[key]

@@ -13,15 +13,16 @@ struct Writing {
   Rows rows;
   Operand operand;
   Routes routes;
-  // Each column is multiplied by the scale of that row of a weight, or by the inverse of its range.
+  // Each column is multiplied by the scale of that row of a weight, and by the inverse of its
+  // range.
   const float* scales = nullptr;
   const uint8_t* ranges = nullptr;
   int64_t strip_bytes = 0;
 
   __device__ float at(int slot, int64_t expert, int column) const {
-    const float value =
+    float value =
         load_float(rows.data, rows.dtype, int64_t{slot / rows.sharing} * rows.columns + column);
-    if (scales) return value * scales[expert * rows.columns + column];
+    if (scales) value *= scales[expert * rows.columns + column];
     if (!ranges) return value;
     const int64_t strip = expert * ceil_div(rows.columns, kTileRows) + column / kTileRows;
     return value * Fp16Scaling{ranges[strip * strip_bytes + column % kTileRows]}.inverse();

@@ -11,5 +11,5 @@ DESCRIPTION = Description(
     block_bits=8 * 84,
     exponents=halves(80, 82),
     fallback="iq4_nl",
-    encoder=Encoder(15 * LARGEST_HALF, range(4), insets=Sweep(0, 0.35, 3)),
+    encoder=Encoder(15 * LARGEST_HALF, range(4), insets=Sweep(0, 0.35, 3), group=16),
 )

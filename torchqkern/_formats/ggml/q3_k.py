@@ -12,6 +12,10 @@ DESCRIPTION = Description(
     exponents=halves(108),
     fallback="iq4_nl",
     encoder=Encoder(
-        31 * 4 * LARGEST_HALF, range(-4, 4), below=Sweep(-3.1, -0.3, 6), above=Sweep(2.8, 0.4, 3)
+        31 * 4 * LARGEST_HALF,
+        range(-4, 4),
+        below=Sweep(-3.1, -0.3, 6),
+        above=Sweep(2.8, 0.4, 3),
+        group=16,
     ),
 )

@@ -11,5 +11,5 @@ DESCRIPTION = Description(
     block_bits=8 * 210,
     exponents=halves(208),
     fallback="q8_0",
-    encoder=Encoder(127 * 32 * LARGEST_HALF, range(-32, 32), below=Sweep(-32.4, 0.4, 14)),
+    encoder=Encoder(127 * 32 * LARGEST_HALF, range(-32, 32), below=Sweep(-32.4, 0.4, 14), group=16),
 )

@@ -9,6 +9,10 @@
 
 namespace tq::TQ_ISA::quantize {
 
+// A call at run time would be one function, shared by all instruction sets.
+template <class F>
+inline constexpr Starts kStartsOf = F::starts();
+
 // From the order of rounding to that of the stored block, for one value to `Run` columns.
 template <int Run, int Count>
 void store_in_order(Ints (&values)[Count], Weights x) {
@@ -22,7 +26,7 @@ void store_in_order(Ints (&values)[Count], Weights x) {
 template <class F>
 void ScaledBlock<F>::fit_weighted(Weights x) {
   const WeightedGroup<GridOf<F>, 32> group(x, 0);
-  scale = round_to_half(group.fit_scale(F::starts()).scale);
+  scale = round_to_half(group.fit_scale(kStartsOf<F>).scale);
   group.commit(scale, Floats{}, codes);
   store_in_order<1>(codes, x);
 }
@@ -30,7 +34,7 @@ void ScaledBlock<F>::fit_weighted(Weights x) {
 template <class F>
 void AffineBlock<F>::fit_weighted(Weights x) {
   const WeightedGroup<GridOf<F>, 32> group(x, 0);
-  const Fit fit = group.fit_affine(F::starts(), F::kHigh, kHalfMax);
+  const Fit fit = group.fit_affine(kStartsOf<F>, F::kHigh, kHalfMax);
   scale = round_to_half(fit.scale);
   offset = round_to_half(fit.offset);
   group.commit(scale, offset, codes);
@@ -53,13 +57,13 @@ void ScaledGroups<F, Multiples>::fit_weighted(Weights x) {
   using Group = WeightedGroup<Grid, kGroup>;
   Floats scales[kGroups];
   for (int g = 0; g < kGroups; ++g) {
-    scales[g] = Group(x, g * kGroup, false).fit_scale(F::starts()).scale;
+    scales[g] = Group(x, g * kGroup, false).fit_scale(kStartsOf<F>).scale;
   }
   unit = unit_for(scales, Multiples::kLow);
   const Floats per_unit = Search::inverse_or_zero(unit);
   for (int g = 0; g < kGroups; ++g) {
     const Group group(x, g * kGroup);
-    const Floats again = x.objective->feedback ? group.fit_scale(F::starts()).scale : scales[g];
+    const Floats again = x.objective->feedback ? group.fit_scale(kStartsOf<F>).scale : scales[g];
     const Floats ideals[] = {again * per_unit, scales[g] * per_unit};
     Fit best = Search::no_fit();  // in units
     for (const Floats ideal : ideals) {
@@ -81,7 +85,7 @@ void AffineGroups<F, Multiples>::fit_weighted(Weights x) {
   using Group = WeightedGroup<Grid, kGroup>;
   Floats scales[kGroups], mins[kGroups];
   for (int g = 0; g < kGroups; ++g) {
-    const Fit fit = Group(x, g * kGroup, false).fit_affine(F::starts(), F::kHigh, 0.0f);
+    const Fit fit = Group(x, g * kGroup, false).fit_affine(kStartsOf<F>, F::kHigh, 0.0f);
     scales[g] = fit.scale;
     mins[g] = -fit.offset;
   }
@@ -89,7 +93,7 @@ void AffineGroups<F, Multiples>::fit_weighted(Weights x) {
   min_unit = unit_for(mins, Multiples::kHigh);
   for (int g = 0; g < kGroups; ++g) {
     const Group group(x, g * kGroup);
-    const Fit fit = x.objective->feedback ? group.fit_affine(F::starts(), F::kHigh, 0.0f)
+    const Fit fit = x.objective->feedback ? group.fit_affine(kStartsOf<F>, F::kHigh, 0.0f)
                                           : Fit{scales[g], -mins[g], Floats{}};
     Fit best = Search::no_fit();  // in units
     for (int step = -2; step <= 2; ++step) {
