@@ -23,6 +23,7 @@ NATIVE_SOURCES = $(shell find csrc test benchmarks -name '*.h' -o -name '*.cpp' 
 # processes, and the longest files of a layer that has others.
 SLOW_TESTS := gpu mps native test_quantize_sanitized.py test_benchmarks.py test_demo.py test_docs.py \
 	cli/test_cli.py distributed/test_two_ranks.py weights/test_processes.py \
+	hf/test_hf_graphs.py hf/test_generate_graphs.py hf/test_gguf_saving.py \
 	hf/test_hf_adapters.py hf/test_hf_saving.py hf/test_finetuning.py hf/test_other_libraries.py \
 	test_finetune_example.py
 QUICK = -n 2 --dist loadfile -m 'not emulated and not download' \
