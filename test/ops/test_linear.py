@@ -273,6 +273,19 @@ def test_extreme_codes_do_not_saturate(code, value, expected, activations, backe
 
 
 @cpu_only
+@pytest.mark.parametrize("format", ["fp4_e2m1", "fp5_e2m2", "fp6_e3m2", "fp7_e3m3", "fp7_e4m2"])
+@pytest.mark.parametrize("size", [1e-32, 1e-28, 1, 1e20])
+@pytest.mark.parametrize("outlier", [1, 2**15 - 2**-9, 1e3, 1e6, 1e12])
+def test_one_token_keeps_its_floats_beside_an_outlier_that_no_row_uses(
+    format, size, outlier, backend
+):
+    weight = tq.quantize(torch.randn(70, 600).index_fill(1, torch.tensor([5, 300]), 0), format)
+    x = torch.randn(1, 600).index_fill(1, torch.tensor([5, 300]), outlier) * size
+    expected = x.double() @ weight.dequantize().double().T
+    assert (tq.linear(x, weight) - expected).norm() < 2e-6 * expected.norm()
+
+
+@cpu_only
 @every_encoded_format
 def test_the_largest_codes_of_any_format_do_not_saturate(format, backend):
     weight = tq.quantize(torch.tensor([[1.0], [-1.0]]).repeat(1, 512), format)
@@ -280,6 +293,10 @@ def test_the_largest_codes_of_any_format_do_not_saturate(format, backend):
     for w in (weight, rising):
         for x in (torch.full((1, 512), -127.0), torch.full((20, 512), 127.0)):
             assert_near(tq.linear(x, w, activations="int8"), x.double() @ w.dequantize().double().T)
+        for sign in (-1, 1):
+            x = torch.full((1, 512), sign * (2 - 2**-23))
+            expected = x.double() @ w.dequantize().double().T
+            assert_near(tq.linear(x, w, activations="float"), expected, "float")
 
 
 def test_weights_beyond_fp16_multiply_fp16_activations(backend):

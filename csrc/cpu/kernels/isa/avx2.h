@@ -137,6 +137,40 @@ struct Decoder {
     values[2] = _mm256_cvtph_ps(upper(even));
     values[3] = _mm256_cvtph_ps(upper(odd));
   }
+
+  // For short_decode.h, as is the next: lanes that fit an int16, each four in the order 0, 2, 1, 3.
+  static TQ_INLINE Shorts paired(I32 v) {
+    const __m256i paired = _mm256_shuffle_epi32(__m256i(v), 0xd8);
+    return Shorts(_mm_packs_epi32(lower(paired), upper(paired)));
+  }
+
+  // The values in units, as int16; codes 0 and 2 of each row, then 1 and 3.
+  static TQ_INLINE void as_units(U32 codes, U32 (&pairs)[2])
+    requires(M::kExponent <= 3)
+  {
+    const auto product = [](U8 a, U32 b) TQ_INLINE_LAMBDA {
+      return U32(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+    };
+    if constexpr (M::kBits <= 4) {
+      static constexpr ByteTable kUnits = table_of(M::units);
+      const U32 units = look_up(kUnits.bytes, codes & in_each_byte(15));
+      pairs[0] = product(U8(U16{} + 1), units);
+      pairs[1] = U32(I16(units) >> 8);
+    } else {
+      // A value is its significand times a signed power of two. A subnormal code is less than its
+      // mantissa with the hidden bit, and no other is.
+      constexpr uint8_t kHidden = 1 << M::kMantissa;
+      static constexpr ByteTable kPowers = table_of([](int i) {
+        const int code = i << M::kMantissa, exponent = code & (M::kSign - 1);
+        return M::units(exponent ? code : code + kHidden) / kHidden;
+      });
+      const U32 powers = look_up(kPowers.bytes, codes >> M::kMantissa & in_each_byte(15));
+      const U8 significands =
+          min(U8(codes) & uint8_t{M::kSign - 1}, (U8(codes) & uint8_t{kHidden - 1}) | kHidden);
+      pairs[0] = product(U8(U16(significands) & 0x00ff), powers);
+      pairs[1] = product(U8(U16(significands) & 0xff00), powers);
+    }
+  }
 };
 
 struct BFloatPairs {};

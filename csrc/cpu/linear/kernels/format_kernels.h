@@ -4,6 +4,7 @@
 #include "cpu/linear/kernels/bfloat_words.h"
 #include "cpu/linear/kernels/float_product.h"
 #include "cpu/linear/kernels/int8_product.h"
+#include "cpu/linear/kernels/short_decode.h"
 
 namespace tq::TQ_ISA {
 
@@ -24,6 +25,11 @@ constexpr cpu::FormatKernels format_kernels() {
   static_assert(field_bytes<F>() * kPanelRows == kPackedBytes<F>);
   static_assert(F::kScheme.block == cpu::block_weights(format_of(F::kId)));
   cpu::FormatKernels kernels{.floats = float_product<F>()};
+  if constexpr (requires(U32 codes, U32(&pairs)[2]) {
+                  Decoder<typename F::Element>::as_units(codes, pairs);
+                }) {
+    kernels.floats.decode[0] = decode_shorts<F>;
+  }
   for (int i = 0; const Fields& fields : F::kFields) kernels.fields[i++] = fields;
   if constexpr (requires { F::to_packed; }) {
     kernels.to_packed = rearrange_panel<F::to_packed>;
