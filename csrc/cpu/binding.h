@@ -23,7 +23,7 @@ struct Panels {
 };
 
 inline Machine torch_machine() {
-  const auto fork = [](int workers, Threads::Body body, void* context) {
+  const auto fork = [](void*, int workers, Threads::Body body, void* context) {
     TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, workers, 1, body, context));
   };
   return {active_isa().kernels, {static_cast<int>(torch::stable::get_num_threads()), fork}};

@@ -7,20 +7,31 @@
 
 namespace tq::cpu {
 
+// Work is counted in weights streamed from memory. This many take a few microseconds, which is
+// what waking a thread costs.
+inline constexpr double kWorkPerThread = 1 << 16;
+
 struct Threads {
   using Body = void (*)(int64_t first_worker, int64_t end_worker, void* context);
 
   int count;
   // Covers workers [0, workers) with calls of `body`, concurrently if it can, and waits for them.
-  void (*fork)(int workers, Body body, void* context);
+  void (*fork)(void* pool, int workers, Body body, void* context);
+  void* pool = nullptr;
+  double least_work = kWorkPerThread;  // that is worth a thread
+
+  // The same, with call(first_worker, end_worker).
+  template <class Call>
+  void run(int workers, Call call) const {
+    const Body body = [](int64_t first, int64_t end, void* context) {
+      (*static_cast<Call*>(context))(first, end);
+    };
+    fork(pool, workers, body, &call);
+  }
 };
 
-// Work is counted in weights streamed from memory. This many take a few microseconds, which is
-// what waking a thread costs.
-inline constexpr double kWorkPerThread = 1 << 16;
-
 inline int useful_threads(const Threads& threads, double work) {
-  return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads.count));
+  return static_cast<int>(std::clamp<double>(work / threads.least_work, 1, threads.count));
 }
 
 // Calls task(i) for each i in [0, count); `work` is the cost of them all. Each worker walks its own
@@ -48,12 +59,9 @@ void for_each_task(const Threads& threads, int64_t count, double work, const Tas
       }
     }
   };
-  const Threads::Body body = [](int64_t first, int64_t end, void* context) {
-    for (int64_t worker = first; worker < end; ++worker) {
-      (*static_cast<decltype(run)*>(context))(worker);
-    }
-  };
-  threads.fork(workers, body, &run);
+  threads.run(workers, [&](int64_t first, int64_t end) {
+    for (int64_t worker = first; worker < end; ++worker) run(worker);
+  });
 }
 
 }  // namespace tq::cpu

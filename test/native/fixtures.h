@@ -37,7 +37,7 @@ inline void require(bool condition, const char* what) {
 
 // Runs the workers last to first, so that most tasks are stolen from their owner.
 inline Machine machine_with(int threads) {
-  const auto fork = [](int workers, Threads::Body body, void* context) {
+  const auto fork = [](void*, int workers, Threads::Body body, void* context) {
     widest_fork = std::max(widest_fork, workers);
     for (int worker = workers; worker-- > 0;) body(worker, worker + 1, context);
   };

@@ -188,6 +188,7 @@ int main(int count, char** arguments) {
   if (suite == "attention") run_attention();
   if (suite == "kv_rows") run_kv_rows();
   if (suite == "layer") run_layer();
+  if (suite == "team") run_team();
   if (suite == "threads") run_threads();
   std::printf("%d\n", cases);
 }

@@ -22,8 +22,8 @@ def _has_simde():
 DRIVERS = ["isa", "linear/linear", "linear/multiplier", "linear/repack", "moe/moe", "moe/routing"]
 DRIVERS += ["attention/attention", "attention/kernel_table", "attention/kv_rows", "layer/steps"]
 DRIVERS += ["quantize/fpx", "quantize/quantizer", "layer/recurrent"]
-HARNESS = ["harness", "attention", "layer"]
-SUITES = ["linear", "moe", "attention", "kv_rows", "layer"]
+HARNESS = ["harness", "attention", "layer", "team"]
+SUITES = ["linear", "moe", "attention", "kv_rows", "layer", "team"]
 NO_INLINING = ["-O0", "-Dalways_inline=unused"]  # SIMDe needs the name of some attribute there
 COMPILER_FLAGS = cpu_isas.compiler_flags(CXX)
 DETECTION_FLAGS = []  # for csrc/cpu/isa.cpp

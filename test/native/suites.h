@@ -6,5 +6,6 @@ namespace tq::cpu::test {
 void run_attention();
 void run_kv_rows();
 void run_layer();
+void run_team();
 
 }  // namespace tq::cpu::test

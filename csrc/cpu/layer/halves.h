@@ -14,7 +14,7 @@ struct Pass {
 
   int64_t tokens() const { return batch * length; }
 
-  const Machine machine = torch_machine();
+  Machine machine = torch_machine();
   const ScalarType type;
   const DType dtype = parse_dtype(type, "x");
   int64_t batch, length, hidden;

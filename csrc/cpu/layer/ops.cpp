@@ -5,6 +5,7 @@
 #include "cpu/layer/buffer.h"
 #include "cpu/layer/cached.h"
 #include "cpu/layer/turning.h"
+#include "cpu/team.h"
 
 namespace tq::cpu {
 namespace {
@@ -140,18 +141,22 @@ Tensor run_layers_op(const Tensor& x, const Tensors& weights, const Tensors& ten
     WholeLayer layer;
     LayerStep step;
   };
-  const Pass pass(x);
+  Pass pass(x);
   const Tensor input = as_contiguous(x), y = new_rows(pass);
-  const void* from = input.const_data_ptr();
-  std::span<const Tensor> rest(weights);
-  for (const auto& [layer, step] : parts_in<Entry>(bytes)) {
-    TQ_CHECK(layer.tensors >= 0 && layer.tensors <= std::ssize(rest),
-             "a layer must have at most the ", rest.size(), " tensors that are left, got ",
-             layer.tensors);
-    run_layer(pass, Parts(rest.first(layer.tensors)), layer, Parts(tensors), step, from,
-              y.mutable_data_ptr());
-    from = y.const_data_ptr(), rest = rest.subspan(layer.tensors);
-  }
+  const std::vector<Entry> entries = parts_in<Entry>(bytes);
+  Team::run(torch_machine().threads, [&](const Threads& team) {
+    pass.machine.threads = team;
+    const void* from = input.const_data_ptr();
+    void* const to = y.mutable_data_ptr();
+    std::span<const Tensor> rest(weights);
+    for (const auto& [layer, step] : entries) {
+      TQ_CHECK(layer.tensors >= 0 && layer.tensors <= std::ssize(rest),
+               "a layer must have at most the ", rest.size(), " tensors that are left, got ",
+               layer.tensors);
+      run_layer(pass, Parts(rest.first(layer.tensors)), layer, Parts(tensors), step, from, to);
+      from = to, rest = rest.subspan(layer.tensors);
+    }
+  });
   return y;
 }
 
