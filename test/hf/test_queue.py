@@ -1,16 +1,21 @@
 """A decode step on the CPU is one native call, and nothing that looks between layers can tell."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
 from gguf_files import MODELS, small_model
 from peft import LoraConfig, get_peft_model
 from support import assert_same, threads
+from transformers import TextStreamer
 
 import torchqkern as tq
-from torchqkern.hf import QuantCache, _replay, optimize_
+from torchqkern.cli._engine import Engine
+from torchqkern.hf import QuantCache, optimize_
 from torchqkern.hf.decoder import queue
+from torchqkern.hf.decoder.reader import Reader
 
 IDS = torch.arange(3, 27).view(2, 12)
 MASK = torch.ones_like(IDS).index_put((torch.tensor(0), torch.arange(3)), torch.tensor(0))
@@ -49,7 +54,7 @@ def decoded(model, formats=("f32", "f32"), **options):
 
 def one_by_one(model, *args):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_replay, "MOST_TOKENS", 0)
+        patch.setattr(queue, "MOST_TOKENS", 0)
         return decoded(model, *args)
 
 
@@ -101,7 +106,7 @@ def test_a_hook_sees_and_changes_what_lies_between_layers(is_before, calls):
     layer = model.model.layers[2]
     (layer.register_forward_pre_hook if is_before else layer.register_forward_hook)(halve)
     assert_same(decoded(model), one_by_one(model))
-    assert len(calls) == 3 * 3 and len(seen) == 8
+    assert len(calls) == 3 * 2 and len(seen) == 8
     for queued, alone in zip(seen[:4], seen[4:], strict=True):
         assert_same(queued, alone)
 
@@ -132,3 +137,98 @@ def test_a_refused_step_leaves_the_cache_as_it_was():
     with pytest.raises(RuntimeError, match="the cache holds a batch of 2, and got one of 1"):
         model(IDS[:1, 8:9], cache=cache)
     assert_same(model(IDS[:, 8:9], cache=cache).logits, expected)
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    """Gains an item each time a layer is looked at for changes."""
+    made, look = [], Reader.is_current
+    monkeypatch.setattr(Reader, "is_current", lambda self: made.append(1) or look(self))
+    return made
+
+
+def generated(model, count=6, **options):
+    return model.generate(IDS[:1], max_new_tokens=count, eos_token_id=None, **options)
+
+
+class Silent:
+    def decode(self, ids):
+        return ""
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"streamer": TextStreamer(Silent())}])
+def test_a_plain_generate_looks_at_each_layer_once(options, looks):
+    model = model_of()
+    expected = generated(model, 30, **options, return_dict_in_generate=True).sequences
+    assert len(looks) >= 30 * len(model.model.layers)
+    looks.clear()
+    assert_same(generated(model, 30, **options), expected)
+    assert len(looks) == 2 * len(model.model.layers)  # and once more for the prompt
+
+
+WAYS_IN = ["logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"]
+WAYS_IN += ["hook on the model", "hook on the head", "method"]
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_what_a_users_code_changes_during_generate_counts_at_once(way, calls):
+    model, seen, options = model_of(), [], {}
+    projection = model.model.layers[0].mlp.down_proj
+
+    def change(result=None):
+        if len(calls) >= 2 and not projection._forward_hooks:
+            projection.register_forward_hook(lambda *_: seen.append(1))
+        return result
+
+    if way == "logits_processor":
+        options[way] = [lambda ids, scores: change(scores)]
+    elif way == "stopping_criteria":
+        options[way] = [lambda ids, scores: change(torch.tensor([False]))]
+    elif way == "prefix_allowed_tokens_fn":
+        options[way] = lambda *_: change([3, 4])
+    elif way == "streamer":
+        options[way] = type("Own", (TextStreamer,), {"put": lambda *_: change()})(Silent())
+    elif way == "method":
+        update = model._update_model_kwargs_for_generation
+        model._update_model_kwargs_for_generation = lambda *a, **k: change(update(*a, **k))
+    else:
+        module = model.lm_head if way == "hook on the head" else model
+        module.register_forward_hook(lambda *_: change())
+    generated(model, **options)
+    assert len(seen) == 3
+
+
+def test_a_cache_that_generate_returns_or_is_given_follows_the_model():
+    model = model_of()
+    given = QuantCache(model.config)
+    generated(model, cache=given)
+    caches = given, generated(model, return_dict_in_generate=True).cache
+    seen = []
+    model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: seen.append(1))
+    for cache in caches:
+        model(IDS[:1, :1], cache=cache)
+    assert len(seen) == 2
+
+
+def test_generate_leaves_nothing_that_holds_the_weights():
+    model = model_of()
+    packed = weakref.ref(model.model.layers[0].mlp.down_proj.weight._packed)
+    gc.collect()
+    gc.disable()
+    try:
+        generated(model)
+        del model
+        assert packed() is None
+    finally:
+        gc.enable()
+
+
+def test_the_command_lines_engine_looks_once_and_so_does_its_copy(looks):
+    model = model_of()
+    engine = Engine(model, None, None, 512)
+    engine.forward(IDS[0, :8])
+    other = engine.snapshot()
+    looks.clear()
+    for i in range(8, 12):
+        assert_same(engine.forward(IDS[0, i : i + 1]), other.forward(IDS[0, i : i + 1]))
+    assert len(looks) == len(model.model.layers)  # the copy's

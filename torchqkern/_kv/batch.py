@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchqkern._kv.attention import Logits
 from torchqkern._kv.checks import check_floats
 from torchqkern._kv.pool import Places, Pool
+from torchqkern._kv.step import Step
 
 NO_SLOT = -1
 
@@ -45,7 +45,7 @@ class BatchRows:
         check_floats(value, "value", self.pool.key_rows)
 
 
-class BatchStep:
+class BatchStep(Step):
     """Buffers for `tokens` tokens of `sequences` sequences, each within `width` blocks."""
 
     def __init__(
@@ -71,18 +71,3 @@ class BatchStep:
         slots[: len(index)] = table[np.repeat(np.arange(given), counts), index] * size + offset
         slots[len(index) :] = NO_SLOT
         upload(numbers, self._buffer)
-
-    def run(
-        self,
-        layer: BatchRows,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        logits: Logits,
-        window: int,
-    ) -> Tensor:
-        """Writes key and value, and attends. All are (tokens, heads, 1, size), as the result is."""
-        balance = None if layer.keys.balance is None else layer.keys.balance.squeeze(2)
-        layer.pool.write(self.slots, key.squeeze(2), value.squeeze(2), balance)
-        y = layer.pool.attend(self.places, query.squeeze(2), balance, logits, window)
-        return y.unsqueeze(2)

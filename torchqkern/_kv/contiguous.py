@@ -89,6 +89,11 @@ class Contiguous:
         """Counts rows that have been written in the room made for them."""
         self.length, self.end, self.held = self.length + count, self.end + count, kept + count
 
+    def appended(self, count: int, kept: int, dtype: torch.dtype) -> None:
+        """The same, for rows that were given in this dtype."""
+        self.dtype = dtype
+        self.advance(count, kept)
+
     def check(self, key: Tensor, value: Tensor) -> int:
         """Gives the number of positions."""
         pool = self.pool
@@ -117,8 +122,7 @@ class Contiguous:
         kernels.kv_write(
             pool.value_rows.narrow(2, end, count), values.prepare(value), values.format
         )
-        self.dtype = key.dtype
-        self.advance(count, kept)
+        self.appended(count, kept, key.dtype)
 
     def crop(self, length: int) -> None:
         """Keeps the first `length` positions or, if that is negative, removes the last -length."""

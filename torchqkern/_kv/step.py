@@ -11,6 +11,7 @@ The idea of a plan that all layers run is FlashInfer's.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,12 +37,27 @@ def _make_room(layer: Contiguous, undo_to: int, until: int) -> None:
         layer.move(kept, wanted)
 
 
-def balance_of(layer: Contiguous) -> Tensor | None:
+def balance_of(layer: Any) -> Tensor | None:
     """For each token of a step."""
     return None if layer.keys.balance is None else layer.keys.balance[:, :, 0]
 
 
-class DecodeStep:
+class Step:
+    """Where a step's tokens go, and what they attend to, in each layer's pool."""
+
+    slots: Tensor
+    places: Places
+
+    def run(
+        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, logits: Logits, window: int
+    ) -> Tensor:
+        """Writes key and value, and attends. All are (tokens, heads, 1, size), as the result is."""
+        balance = balance_of(layer)
+        layer.pool.write(self.slots, key[:, :, 0], value[:, :, 0], balance)
+        return layer.pool.attend(self.places, query[:, :, 0], balance, logits, window)[:, :, None]
+
+
+class DecodeStep(Step):
     """For layers that have had the same steps, with one window and device, while it `fits`.
 
     `undo_to` is the shortest length that a crop must still be able to go back to, and `until` the
@@ -87,20 +103,6 @@ class DecodeStep:
             mask[:, : first.end + 1] = visible[:, self._dropped : first.length + 1]
         torch.add(self._first_slots, first.end % first.pool.block_size, out=self.slots)
         self._key_length.fill_(first.end + 1)
-
-    def run(
-        self,
-        layer: Contiguous,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        logits: Logits,
-        window: int,
-    ) -> Tensor:
-        """Writes key and value, and attends. All are (batch, heads, 1, size), as the result is."""
-        balance = balance_of(layer)
-        layer.pool.write(self.slots, key[:, :, 0], value[:, :, 0], balance)
-        return layer.pool.attend(self.places, query[:, :, 0], balance, logits, window)[:, :, None]
 
     def advance(self, undo_to: int) -> None:
         """After all layers have run."""

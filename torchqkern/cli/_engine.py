@@ -88,6 +88,7 @@ class Engine:
         self.cache: Any = None
         if self.has_our_cache:
             self.cache = QuantCache(self.model.config, self.type_k, self.type_v)
+            self.cache.is_private = True
         arm(self.cache, self.model.device)
         for layer in self._layers():
             layer.reserved = self._capacity(layer, reserve)

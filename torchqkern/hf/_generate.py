@@ -1,9 +1,11 @@
 """What generation gains from optimize_: our cache by default, graphs, and `generate_batch`."""
 
+import sys
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache, GenerationMixin, TextIteratorStreamer, TextStreamer
 
 from torchqkern._formats import KV_DTYPES
 from torchqkern.hf import _long_rope
@@ -11,9 +13,12 @@ from torchqkern.hf._attention import NAME
 from torchqkern.hf._batching import InitBatching
 from torchqkern.hf._cache import QuantCache
 from torchqkern.hf._replay import DecoderForward, Replay, arm, decoder_of
+from torchqkern.hf._snapshot import has_hook, obstacle
 from torchqkern.nn._override import Override
 
 _FORMATS = {dtype: format for format, dtype in KV_DTYPES.items()}
+_CALLBACKS = ["logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"]
+_CALLBACKS += ["assistant_model", "custom_generate"]
 
 
 def _disarm(cache: "weakref.ref[QuantCache]", replay: "weakref.ref[Replay]") -> None:
@@ -26,6 +31,20 @@ def _fills(model: Any, cache: Any) -> bool:
     """A QuantCache would take a pruned model's unused layers for an interrupted call."""
     indices = {vars(module).get("layer_idx") for module in model.modules()}
     return indices.issuperset(range(len(cache.layers)))
+
+
+def _runs_alone(model: Any, given: Mapping[str, Any]) -> bool:
+    """Whether no code of the user's runs during a `generate`, which has these local variables."""
+    streamer = given.get("streamer")
+    methods = (value for value in vars(model).values() if callable(value))
+    return (
+        given.keys() >= {"streamer", *_CALLBACKS}
+        and not any(given[name] for name in _CALLBACKS)
+        and (streamer is None or type(streamer) in (TextStreamer, TextIteratorStreamer))
+        and all(isinstance(method, Override) for method in methods)
+        and not has_hook(model)
+        and obstacle(model) is None
+    )
 
 
 class _PrepareCache(Override):
@@ -42,6 +61,8 @@ class _PrepareCache(Override):
             inputs["cache"] = QuantCache(model.config, *[_FORMATS[model.dtype]] * 2)
             if config.is_assistant:
                 inputs["cache"].activate_past_recording()
+            elif model.device.type == "cpu" and not config.return_dict_in_generate:
+                inputs["cache"].is_private = _runs_alone(model, sys._getframe(1).f_locals)
         # An assistant is called for a few tokens at a time, with a cache that no user sees.
         cache: Any = inputs.get("cache")
         until = 0 if config.is_assistant else config.max_length

@@ -8,20 +8,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_compiling
 from transformers.cache_utils import DummyLayer
 
-from torchqkern._architectures import architecture_of
 from torchqkern._backends.cuda import graphs
 from torchqkern._backends.cuda.graphs import NotRecordable, Run
 from torchqkern._kv.checks import is_capturing
 from torchqkern._kv.step import DecodeStep, decode_steps
 from torchqkern.hf._attention import NAME
 from torchqkern.hf._cache import QuantCache
-from torchqkern.hf._snapshot import GLOBAL_HOOKS, Snapshot, obstacle
-from torchqkern.hf.decoder.forward import FusedForward
-from torchqkern.hf.decoder.queue import MOST_TOKENS, Queue
+from torchqkern.hf._snapshot import Snapshot, obstacle, records_layers
+from torchqkern.hf.decoder import queue
 from torchqkern.nn._override import Override
 
 
@@ -184,7 +182,6 @@ class Replay:
 
 _INPUTS = {"input_ids", "attention_mask", "position_ids", "cache", "use_cache", "return_dict"}
 _INPUTS |= {"logits_to_keep"}  # which Gemma 4's decoder takes, and has no use for at one token
-_RECORDINGS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
 class DecoderForward(Override):
@@ -209,7 +206,7 @@ class DecoderForward(Override):
                 value is None or value is False or key in _INPUTS for key, value in options.items()
             )
             and options.get("return_dict") is not False
-            and not any(getattr(config, name, False) for name in _RECORDINGS)
+            and not records_layers(config, options)
             and config._attn_implementation == NAME
             and not (torch.is_grad_enabled() or torch.is_autocast_enabled(tokens.device.type))
             and not is_capturing()
@@ -219,41 +216,14 @@ class DecoderForward(Override):
         cache: Any = options.get("cache")
         if type(cache) is QuantCache and cache.batch is not None:
             return cache.batch(self.original)
-        is_armed = not is_compiling() and type(cache) is QuantCache and cache.replay is not None
-        if is_armed and not args and self._is_a_step(cache, options):
+        is_ours = not is_compiling() and type(cache) is QuantCache and not args
+        if is_ours and cache.replay is not None and self._is_a_step(cache, options):
             inputs = (options.get(key) for key in ("input_ids", "attention_mask", "position_ids"))
             if (output := cache.replay.step(self, cache, *inputs)) is not None:
                 return output
-        if is_compiling() or type(cache) is not QuantCache or args or not self._queues(options):
-            return self.original(*args, **options)
-        model, outer = self.owner(), cache.queue
-        # The forward slices its layers, and a new ModuleList takes a tenth of a small model's step.
-        twin, layers = object.__new__(type(model)), list(model.layers)
-        vars(twin).update(vars(model), layers=layers)
-        try:
-            cache.queue = queue = Queue(layers[: model.config.num_hidden_layers], FusedForward)
-            output = type(model).forward(twin, **options)
-        finally:
-            cache.queue = outer
-        if queue.input is not None:
-            raise RuntimeError(
-                f"{type(model).__name__} left out a layer, which optimize_ does not expect; load "
-                "it with optimize=False"
-            )
-        return output
-
-    def _queues(self, options: dict[str, Any]) -> bool:
-        """Whether the call is a few tokens on the CPU, and records nothing between layers."""
-        model, tokens = self.owner(), options.get("input_ids")
-        return (
-            isinstance(tokens, Tensor)
-            and tokens.is_cpu
-            and tokens.numel() <= MOST_TOKENS
-            and architecture_of(model) is not None
-            and type(model._modules.get("layers")) is nn.ModuleList
-            and not any(GLOBAL_HOOKS)
-            and not any(options.get(name) or getattr(model.config, name, 0) for name in _RECORDINGS)
-        )
+        if is_ours and queue.takes(self.owner(), options):
+            return queue.forward(self.owner(), cache, options)
+        return self.original(*args, **options)
 
 
 def decoder_of(model: Any) -> Any:

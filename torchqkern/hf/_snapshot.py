@@ -25,11 +25,21 @@ _KNOWN = (
     "peft.tuners._buffer",
 )
 _NOT_RUN = tuple(key for key in vars(nn.Module()) if "hook" in key and "forward" not in key)
+_RECORDINGS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+def records_layers(config: Any, options: dict[str, Any]) -> bool:
+    """Whether a call with these arguments may collect what the layers compute."""
+    return any(options.get(name) or getattr(config, name, False) for name in _RECORDINGS)
+
+
+def has_hook(module: nn.Module) -> bool:
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return any(getattr(hook, "__name__", "") != IDLE_HOOK for hook in hooks)
 
 
 def _own_obstacle(module: nn.Module, is_root: bool) -> str | None:
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    if not is_root and any(getattr(hook, "__name__", "") != IDLE_HOOK for hook in hooks):
+    if not is_root and has_hook(module):
         return "has a hook"
     if not isinstance(vars(module).get("forward"), Override | None):
         return "has a forward of its own"

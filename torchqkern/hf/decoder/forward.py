@@ -11,7 +11,6 @@ from torch.compiler import is_compiling
 from torchqkern._architectures import architecture_of
 from torchqkern._backends.layout import FLOAT_DTYPES
 from torchqkern.hf._attention import NAME
-from torchqkern.hf._cache import QuantCache
 from torchqkern.hf._snapshot import GLOBAL_HOOKS
 from torchqkern.hf.decoder.composed import ComposedLayer
 from torchqkern.hf.decoder.layer import FusedLayer
@@ -54,7 +53,7 @@ class FusedForward(Override):
             fused = self.fused = architecture and kind(layer, architecture, dtype)  # type: ignore[assignment]
         return fused
 
-    def _fused_for(self, layer: Any, x: Tensor, options: dict[str, Any]) -> FusedLayer | None:
+    def fused_for(self, layer: Any, x: Tensor, options: dict[str, Any]) -> FusedLayer | None:
         device = x.device
         if x.is_meta or x.dtype not in FLOAT_DTYPES or torch.is_autocast_enabled(device.type):
             return None
@@ -83,14 +82,7 @@ class FusedForward(Override):
     def __call__(self, hidden_states: Tensor, *args: Any, **options: Any) -> Tensor:
         layer = self.owner()
         if not is_compiling():
-            fused = self._fused_for(layer, hidden_states, options)
-            cache = options.get("cache")
-            if type(cache) is QuantCache and (queue := cache.queue) is not None:
-                is_whole = type(fused) is NativeLayer and fused.whole is not None and not args
-                if is_whole and (cached := fused.cached_in(cache)):  # type: ignore[union-attr]
-                    angles, mask = options["position_embeddings"], options["attention_mask"]
-                    return queue.add(layer, fused, hidden_states, angles, mask.pattern, cached)
-                hidden_states = queue.run(hidden_states)
+            fused = self.fused_for(layer, hidden_states, options)
             if isinstance(fused, MixerLayer) and not args:
                 return fused.run_around(hidden_states, options)
             if fused is not None and (not args or fused.kind.finish is not None):

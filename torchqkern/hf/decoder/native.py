@@ -45,6 +45,10 @@ def _arguments(make: Callable[..., Structure], *given: Any) -> Arguments:
     return parts.arguments(make(parts, *given))
 
 
+def _can_append(layer: Any) -> bool:
+    return layer is not None and layer.step is None and layer.rows.length > 0
+
+
 class NativeLayer(FusedLayer):
     whole: tuple[list[Tensor], bytes] | None = None  # if the native call does all of it
 
@@ -52,14 +56,17 @@ class NativeLayer(FusedLayer):
         norms = *self.norms, *self.wide_norms
         self.lone_norms = [norm and _arguments(Parts.norm, norm) for norm in norms]
         self.rotation = _arguments(self._rotation)
+        parts = Parts()
+        before, after = (
+            self.attempt(f"the projections {half} attention", make, parts)
+            for half, make in (("before", NativeLayer._before), ("after", NativeLayer._after))
+        )
         self.before, self.after = (
-            self.attempt(f"the projections {half} attention", lambda _, f: _arguments(f), make)
-            for half, make in (("before", self._before), ("after", self._after))
+            before and parts.arguments(before),
+            after and parts.arguments(after),
         )
         extras = self.value_eps is not None, self.kind.attention.query_scale, self.kind.finish
-        if self.before and self.after and not (any(extras) or self.turns_neighbours):
-            parts = Parts()
-            before, after = self._before(parts), self._after(parts)
+        if before and after and not (any(extras) or self.turns_neighbours):
             self.whole = parts.tensors, bytes(WholeLayer(len(parts.tensors), before, after))
 
     def _rotation(self, parts: Parts) -> BeforeAttention:
@@ -131,7 +138,7 @@ class NativeLayer(FusedLayer):
     def cached_in(self, cache: Any) -> Any:
         """The same, if they can append to it."""
         layer = self._layer_of(cache)
-        return layer if layer is not None and layer.step is None and layer.rows.length else None
+        return layer if _can_append(layer) else None
 
     def cache_part(
         self, parts: Parts, layer: Any, count: int, pattern: Pattern
@@ -157,15 +164,15 @@ class NativeLayer(FusedLayer):
         )
 
     def attend(self, qkv: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:
-        if (layer := self._layer_of(cache)) is not None and type(layer.step) is BatchStep:
+        layer = self._layer_of(cache)
+        if layer is not None and type(layer.step) is BatchStep:
             return self._write_and_attend(layer, qkv, pattern)
-        if self.cached_in(cache) is None:
+        if not _can_append(layer):
             return super().attend(qkv, pattern, cache, options)
         parts, key = Parts(), qkv[1]
         part, kept = self.cache_part(parts, layer, key.shape[2], pattern)
         y: Tensor = _append_and_attend(*qkv, *parts.arguments(part))
-        layer.rows.dtype = key.dtype
-        layer.rows.advance(key.shape[2], kept)
+        layer.rows.appended(key.shape[2], kept, key.dtype)
         return y
 
     def run(self, x: Tensor, angles: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:

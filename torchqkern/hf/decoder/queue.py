@@ -1,19 +1,23 @@
 """A decode step's layers on the CPU, gathered into one native call.
 
-The model's own forward still runs, and calls each layer. Where no code could see its output, a
-layer only joins the queue and gives back its input; the last of such a run has the call made. So
-no architecture is repeated here, and a layer with a hook or an adapter costs only its own calls.
+The model's own forward still runs, on a twin whose layers are stand-ins. Where no code could see a
+layer's output, its stand-in only joins the queue and gives back its input; the call is made when
+another layer is next, or none is. So no architecture is repeated here, and a layer with a hook or
+an adapter costs only its own calls.
 """
 
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._C import _AutoDispatchBelowAutograd
 
+from torchqkern._architectures import architecture_of
+from torchqkern.hf._cache import QuantCache, QuantLayer
 from torchqkern.hf._mask import Pattern
-from torchqkern.hf._snapshot import IDLE_HOOK
+from torchqkern.hf._snapshot import GLOBAL_HOOKS, has_hook, records_layers
+from torchqkern.hf.decoder.forward import FusedForward
+from torchqkern.hf.decoder.native import NativeLayer
 from torchqkern.hf.decoder.parts import LayerStep, Parts
 
 # Past this many tokens, calls are lost in the arithmetic, and Ctrl-C should not have to wait.
@@ -22,36 +26,23 @@ MOST_TOKENS = 64
 _run_layers = torch.ops._torchqkern.run_layers.default._op
 
 
-def _is_unseen(layer: nn.Module, forward: type) -> bool:
-    """Whether calling it runs nothing but a `forward`."""
-    state = vars(layer)
-    hooks = *state["_forward_pre_hooks"].values(), *state["_forward_hooks"].values()
-    return (
-        type(state.get("forward")) is forward
-        and state.get("_compiled_call_impl") is None
-        and all(getattr(hook, "__name__", "") == IDLE_HOOK for hook in hooks)
-    )
-
-
 class Queue:
-    """For one call of a model, whose `layers` run in order. A `forward` of theirs uses it."""
+    """The layers that wait for the native call."""
 
-    def __init__(self, layers: list[nn.Module], forward: type) -> None:
-        unseen = [(layer, _is_unseen(layer, forward)) for layer in layers]
-        self._may_wait = {id(layer) for (layer, one), (_, two) in pairwise(unseen) if one and two}
-        self._clear()
+    def __init__(self) -> None:
+        self.clear()
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         self.input: Tensor | None = None
         self._parts, self._table = Parts(), bytearray()
         self._weights: list[Tensor] = []
         self._appended: list[tuple[Any, int]] = []
 
     def add(
-        self, layer: nn.Module, fused: Any, x: Tensor, angles: Any, pattern: Pattern, cached: Any
-    ) -> Tensor:
-        """`cached` is its layer of the cache. Gives what the layer is to return."""
+        self, fused: NativeLayer, x: Tensor, angles: Any, pattern: Pattern, cached: QuantLayer
+    ) -> None:
         self._check(x)
+        assert fused.whole is not None
         self.input, parts, (weights, table) = x, self._parts, fused.whole
         cache, kept = fused.cache_part(parts, cached, x.shape[1], pattern)
         cos, sin = fused.angles(angles)
@@ -59,7 +50,6 @@ class Queue:
         self._table += LayerStep(parts.shared(cos), parts.shared(sin), cache)
         self._weights += weights
         self._appended.append((cached.rows, kept))
-        return x if id(layer) in self._may_wait else self.run(x)
 
     def run(self, x: Tensor) -> Tensor:
         """x after the layers that wait."""
@@ -71,9 +61,8 @@ class Queue:
             y: Tensor = _run_layers(x, self._weights, self._parts.tensors, table)
         count, dtype = x.shape[1], x.dtype
         for rows, kept in self._appended:
-            rows.dtype = dtype
-            rows.advance(count, kept)
-        self._clear()
+            rows.appended(count, kept, dtype)
+        self.clear()
         return y
 
     def _check(self, x: Tensor) -> None:
@@ -82,3 +71,87 @@ class Queue:
                 "this model changes its hidden states between layers, which optimize_ does not "
                 "expect of its architecture; load it with optimize=False"
             )
+
+
+def _whole(layer: nn.Module, x: Tensor, options: dict[str, Any]) -> NativeLayer | None:
+    """The fused layer, if calling the module would run nothing that the native call does not."""
+    state = vars(layer)
+    forward = state.get("forward")
+    if type(forward) is not FusedForward or state.get("_compiled_call_impl") or has_hook(layer):
+        return None
+    # One that was not whole is left to its own call, which looks at it again.
+    if getattr(forward.fused, "whole", None) is None:
+        return None
+    fused = forward.fused_for(layer, x, options)
+    return fused if type(fused) is NativeLayer and fused.whole is not None else None
+
+
+class _StandIn:
+    """For one layer. Once it has found that whole, it does not look at it again."""
+
+    def __init__(self, layer: nn.Module, queue: Queue, is_last: bool) -> None:
+        self._layer, self._queue, self._is_last = layer, queue, is_last
+        self._fused: NativeLayer | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    def __call__(self, x: Tensor, *args: Any, **options: Any) -> Any:
+        queue = self._queue
+        fused = self._fused = None if args else self._fused or _whole(self._layer, x, options)
+        pattern = getattr(options.get("attention_mask"), "pattern", None)
+        if not (fused and pattern and (cached := fused.cached_in(options["cache"]))):
+            return self._layer(queue.run(x), *args, **options)
+        queue.add(fused, x, options["position_embeddings"], pattern, cached)
+        return queue.run(x) if self._is_last else x
+
+
+class _Twin:
+    """A model's stack of layers as it is now, with stand-ins."""
+
+    def __init__(self, model: Any) -> None:
+        last = min(len(model.layers), model.config.num_hidden_layers) - 1
+        self._queue = queue = Queue()
+        stand_ins = [_StandIn(layer, queue, i >= last) for i, layer in enumerate(model.layers)]
+        self._model = object.__new__(type(model))
+        vars(self._model).update(vars(model), layers=stand_ins)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the cache that holds this makes its own."""
+        return type(None), ()
+
+    def __call__(self, options: dict[str, Any]) -> Any:
+        kind = type(self._model)
+        self._queue.clear()  # of a call that was interrupted
+        output = kind.forward(self._model, **options)
+        if self._queue.input is not None:
+            raise RuntimeError(
+                f"{kind.__name__} left out a layer, which optimize_ does not expect; load it with "
+                "optimize=False"
+            )
+        return output
+
+
+def takes(model: Any, options: dict[str, Any]) -> bool:
+    """Whether the call is a few tokens on the CPU, and records nothing between layers."""
+    tokens = options.get("input_ids")
+    return (
+        isinstance(tokens, Tensor)
+        and tokens.is_cpu
+        and tokens.numel() <= MOST_TOKENS
+        and architecture_of(model) is not None
+        and type(model._modules.get("layers")) is nn.ModuleList
+        and not (torch.is_grad_enabled() or any(GLOBAL_HOOKS))
+        and not records_layers(model.config, options)
+    )
+
+
+def forward(model: Any, cache: QuantCache, options: dict[str, Any]) -> Any:
+    """Looking for changes to the layers takes a tenth of a small model's step.
+
+    So that is done once for a cache that `is_private`, and at each step for any other.
+    """
+    twin = cache.twin or _Twin(model)
+    if cache.is_private:
+        cache.twin = twin
+    return twin(options)
