@@ -1,6 +1,6 @@
 """Draws the README's chart, and writes its table, from docs/speed.json.
 
-Given the JSON of the linear, MoE, attention and GGUF benchmarks, it first condenses them into that.
+Given the JSON of the benchmarks of models, linear, MoE and attention, it first makes that of them.
 """
 
 import argparse
@@ -28,13 +28,12 @@ TICKS = (0.25, 0.5, 1, 2, 4, 8, 16, 32)
 _README_BLOCK = re.compile(r"(<!-- benchmarks\.chart -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def _ratios(row: dict[str, Any], setting: dict[str, Any]) -> Iterator[tuple[str, str, str, float]]:
+def _ratios(row: dict[str, Any]) -> Iterator[tuple[str, str, str, float]]:
     """(work, phase, peer, the peer's time over ours)."""
-    if "runner" in row:
-        for phase in ("prompt", "decode") if row["runner"] == "ours" else ():
-            yield Path(setting["file"]).stem, phase, PEERS["ggml"], row[f"{phase} ratio"]
-        return
-    if "phase" in row:
+    if "model" in row:
+        depth = f", depth {row['depth']:,}" if row["depth"] else ""
+        work, phase = f"whole models{depth}", row["phase"]
+    elif "phase" in row:
         work, phase = "softcapped attention", "prompt" if row["phase"] == "prefill" else "decode"
     else:
         work, tokens = ("linear", row["M"]) if "M" in row else ("MoE experts", row["tokens"])
@@ -51,7 +50,7 @@ def condense(files: list[Path]) -> Speeds:
         machines.append({key: report["setting"][key] for key in ("cpu", "isa", "threads", "torch")})
         if machines[-1] != machines[0]:
             raise ValueError(f"{file} is of {machines[-1]}, and {files[0]} of {machines[0]}")
-        found = [ratio for row in report["rows"] for ratio in _ratios(row, report["setting"])]
+        found = [ratio for row in report["rows"] for ratio in _ratios(row)]
         if not found:
             raise ValueError(f"{file} has no ratio to a peer named {' or '.join(PEERS)}")
         for work, phase, peer, ratio in found:
@@ -129,7 +128,8 @@ def markdown(speeds: Speeds) -> str:
     lines = [
         "![The ratios of the table below, each with its range](docs/speed.svg)\n",
         f"As a multiple of the speed of {' / '.join(peers)}, built natively. Each is a geometric "
-        "mean over formats and shapes,\nand the chart's lines reach the worst and the best. On "
+        "mean over models, or formats and shapes,\n"
+        "and the chart's lines reach the worst and the best. On "
         f"{setting['threads']} threads with `{setting['isa']}` ({setting['cpu']}).\n",
         f"| work | {' | '.join(phases)} |",
         "|---|" + "--:|" * len(phases),

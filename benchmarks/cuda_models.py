@@ -2,9 +2,7 @@
 
 import argparse
 import json
-import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections import defaultdict
@@ -14,13 +12,15 @@ from pathlib import Path
 import torch
 
 import torchqkern as tq
-from benchmarks.options import positive
+from benchmarks import programs
+from benchmarks.options import add_threads_and_json, positive
 from benchmarks.random_models import SHAPES, write
 from benchmarks.report import Report
 from torchqkern.cli import _devices
 from torchqkern.cli._results import test_name
 
 PEER = "llama.cpp"
+MODELS = ["llama-8b", "gemma2-9b", "qwen3-30b-a3b-12-layers", "qwen3-1.7b"]
 UBATCH = 2048
 # The project's goals on an H100 or H200: multiples of the peer's speed, and upper limits.
 BENCH_TARGET, GENERATE_TARGET = 1.5, 1.0
@@ -29,14 +29,6 @@ MOST_FIRST_SECONDS, MOST_MEMORY = 2.0, 1.15
 
 Samples = dict[tuple[str, str], list[float]]  # by contender and test
 Row = dict[str, object]
-
-
-def _output(*words: object) -> str:
-    command = list(map(str, words))
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
-    return done.stdout
 
 
 def _commands(file: Path, args: argparse.Namespace) -> dict[str, list[object]]:
@@ -58,12 +50,12 @@ def _race(file: Path, args: argparse.Namespace) -> Samples:
     first_use += ["--longest-prompt", max(args.prompts), "--repetitions", args.repetitions]
     samples: Samples = defaultdict(list)
     for _ in range(args.rounds):
-        figures = json.loads(_output(*first_use))
+        figures = json.loads(programs.output(*first_use))
         samples["generate", f"tg{args.n_gen}"] += figures.pop("rates")
         for name, value in figures.items():
             samples["generate", name].append(value)
         for name, command in _commands(file, args).items():
-            for row in json.loads(_output(*command)):
+            for row in json.loads(programs.output(*command)):
                 samples[name, test_name(row)] += row["samples_ts"]
     return samples
 
@@ -99,25 +91,18 @@ def _rows(
     yield {"what": "peak over file and cache", "figure": share} | _verdict(share, "<=", MOST_MEMORY)
 
 
-def _program(text: str) -> str:
-    if (path := shutil.which(Path(text).expanduser())) is None:
-        raise argparse.ArgumentTypeError(f"must be llama.cpp's program llama-bench, got {text!r}")
-    return str(Path(path).absolute())
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--llama-bench", type=_program, metavar="PATH", help="without it, no ratios"
+        "--llama-bench", type=programs.llama_bench, metavar="PATH", help="without it, no ratios"
     )
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=MODELS)
     parser.add_argument("--device", type=_devices.parse, default="cuda", help="cuda:N, or cpu")
     parser.add_argument("--prompts", nargs="+", type=positive, default=[512, 4096])
     parser.add_argument("--n-gen", type=positive, default=128)
-    parser.add_argument("--threads", type=positive, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--repetitions", type=positive, default=3, help="in each round")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
+    add_threads_and_json(parser)
     args = parser.parse_args(argv)
     if args.device.type == "mps":
         parser.error("--device must be a CUDA GPU or the CPU")

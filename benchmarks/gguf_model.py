@@ -1,13 +1,11 @@
-"""Loads a GGUF model, and races it against llama.cpp, through the package llama-cpp-python."""
+"""The memory of loading a GGUF model, and its speed with other caches and layers."""
 
 import argparse
-import importlib.util
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,14 +14,13 @@ from benchmarks.memory import ScratchMeter
 from benchmarks.model import DEFAULT_TEXT
 from benchmarks.report import Report
 from benchmarks.timing import Calls, check, race
-from torchqkern.hf import QuantCache, load_gguf, load_gguf_tokenizer, optimize_
+from torchqkern.hf import QuantCache, load_gguf, load_gguf_tokenizer
 from torchqkern.nn._convert import parameter_bytes
 
 # Takes a sequence in passes, from an empty cache, and gives the last logits.
 Runner = Callable[[list[list[int]]], Tensor]
 
-TOLERANCE = 0.15  # the two round activations differently, which can change a token's experts
-PEER = "llama.cpp"
+TOLERANCE = 0.15  # they round activations differently, which can change a token's experts
 
 
 def torch_runner(model: Any, cache_type: str | None) -> Runner:
@@ -40,22 +37,6 @@ def torch_runner(model: Any, cache_type: str | None) -> Runner:
     return run
 
 
-def llama_runner(path: Path, context: int, flash_attention: bool) -> Runner:
-    from llama_cpp import Llama
-
-    threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
-    llama = Llama(str(path), n_ctx=context, flash_attn=flash_attention, verbose=False, **threads)
-
-    def run(passes: list[list[int]]) -> Tensor:
-        llama.reset()
-        for ids in passes:
-            llama.eval(ids)
-        logits = np.ctypeslib.as_array(llama._ctx.get_logits_ith(-1), (llama.n_vocab(),))
-        return torch.tensor(logits)
-
-    return run
-
-
 def load_measured(path: Path) -> tuple[Any, dict[str, str]]:
     """The model, with its weights and the peak memory of loading it, as shares of the file."""
     meter = ScratchMeter()
@@ -67,20 +48,18 @@ def load_measured(path: Path) -> tuple[Any, dict[str, str]]:
 def rows_for(
     runners: dict[str, Runner], ids: list[int], args: argparse.Namespace
 ) -> list[dict[str, object]]:
-    """llama.cpp counts with the faster of its ways to run."""
     rows: dict[str, dict[str, object]] = {name: {"runner": name} for name in runners}
     prompt, decode = [ids[: args.prompt_tokens]], [[token] for token in ids[: args.decode_tokens]]
     for phase, passes in {"prompt": prompt, "decode": decode}.items():
         logits = {name: run(passes).float() for name, run in runners.items()}
         for name, result in logits.items():
-            check(name, result, logits["ours"], TOLERANCE)
+            check(name, result, logits["bf16 cache"], TOLERANCE)
         contenders: dict[str, Calls] = {n: [partial(run, passes)] for n, run in runners.items()}
         timings = race(contenders, args.seconds)
-        peer = min(timing.seconds for name, timing in timings.items() if name.startswith(PEER))
         for name, timing in timings.items():
             rows[name][f"{phase} tokens/s"] = sum(map(len, passes)) / timing.seconds
             rows[name][f"{phase} spread"] = timing.spread
-            rows[name][f"{phase} ratio"] = peer / timing.seconds
+            rows[name][f"{phase} ratio"] = timings["bf16 cache"].seconds / timing.seconds
     return list(rows.values())
 
 
@@ -89,25 +68,22 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--prompt-tokens", type=options.positive, default=512)
     parser.add_argument("--decode-tokens", type=options.positive, default=128)
-    parser.add_argument("--stock", action="store_true", help="also time it without optimize_")
     options.add_race(parser, seconds=20.0)
     args = parser.parse_args(argv)
-    if importlib.util.find_spec("llama_cpp") is None:
-        parser.error("this needs llama.cpp, built here: pip install llama-cpp-python")
 
     context = max(args.prompt_tokens, args.decode_tokens)
     with options.applied(args) as setting:
         model, sizes = load_measured(args.file)
-        optimize_(model)
-        runners = {"ours": torch_runner(model, "bf16"), "DynamicCache": torch_runner(model, None)}
-        if args.stock:
-            runners["no optimize_"] = torch_runner(load_gguf(args.file, optimize=False), None)
-        for name, flash in {PEER: False, f"{PEER} -fa": True}.items():
-            runners[name] = llama_runner(args.file, context, flash)
+        runners = {
+            "bf16 cache": torch_runner(model, "bf16"),
+            "q8_0 cache": torch_runner(model, "q8_0"),
+            "DynamicCache": torch_runner(model, None),
+            "optimize=False": torch_runner(load_gguf(args.file, optimize=False), None),
+        }
         ids = load_gguf_tokenizer(args.file)(DEFAULT_TEXT).input_ids
         if len(ids) < context:
             parser.error(f"the text has {len(ids)} tokens, and {context} are needed")
-        columns = {"runner": ""}
+        columns = {"runner": "14"}
         for phase in ("prompt", "decode"):
             columns |= {f"{phase} tokens/s": ".1f", f"{phase} spread": ".0%"}
             columns |= {f"{phase} ratio": ".2f"}

@@ -30,9 +30,13 @@ def _library(text: str) -> tuple[str, Path]:
 def parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--isa", choices=cpu.cpu_isas(), default=cpu.cpu_isa())
+    add_threads_and_json(parser)
+    return parser
+
+
+def add_threads_and_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=positive, default=torch.get_num_threads())
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
-    return parser
 
 
 def add_race(parser: argparse.ArgumentParser, seconds: float) -> None:
@@ -59,17 +63,22 @@ def libraries(args: argparse.Namespace) -> dict[str, Ggml]:
     return loaded
 
 
+def setting(threads: int) -> dict[str, object]:
+    """For a report."""
+    return {
+        "cpu": cpu.cpu_name(),
+        "isa": cpu.cpu_isa(),
+        "threads": threads,
+        "torchqkern": tq.__version__,
+        "torch": torch.__version__,
+        "python": platform.python_version(),
+    }
+
+
 @contextmanager
 def applied(args: argparse.Namespace) -> Iterator[dict[str, object]]:
     """Applies the ISA and the thread count, and gives the setting for a report."""
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     with cpu.using_cpu_isa(args.isa), torch.no_grad():
-        yield {
-            "cpu": cpu.cpu_name(),
-            "isa": args.isa,
-            "threads": args.threads,
-            "torchqkern": tq.__version__,
-            "torch": torch.__version__,
-            "python": platform.python_version(),
-        }
+        yield setting(args.threads)

@@ -48,6 +48,7 @@ SHAPES = {
         "qwen3moe", 12, 2048, 768, 32, 4, 128, 151936, False, 1e6, 128, {"expert_used_count": 8}
     ),
     "qwen3-1.7b": Shape("qwen3", 28, 2048, 6144, 16, 8, 128, 151936, True, 1e6),
+    "qwen3-0.6b": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True, 1e6),
 }
 
 

@@ -10,7 +10,7 @@ import pytest
 from benchmarks import chart
 
 ROOT = Path(__file__).parent.parent
-SETTING = {"cpu": "Abacus", "isa": "avx2", "threads": 2, "torch": "2.13", "file": "tiny.gguf"}
+SETTING = {"cpu": "Abacus", "isa": "avx2", "threads": 2, "torch": "2.13"}
 ROWS = [
     {"M": 512, "vs ggml": 1.0, "vs ik": 1.5},
     {"M": 512, "vs ggml": 9.0, "vs ik": 1.5},
@@ -18,8 +18,9 @@ ROWS = [
     {"M": 64, "vs ggml": 2.0, "vs ik": 1.25},
     {"tokens": 1, "vs ggml": 1.1, "vs ik": 0.9},
     {"phase": "prefill", "vs ggml": 10.0, "vs ik": 3.0},
-    {"runner": "ours", "prompt ratio": 2.9, "decode ratio": 0.8},
-    {"runner": "llama.cpp", "prompt ratio": 1.0, "decode ratio": 1.0},
+    {"model": "tiny", "phase": "prompt", "depth": 0, "vs ggml": 2.9},
+    {"model": "tiny", "phase": "decode", "depth": 0, "vs ggml": 0.8},
+    {"model": "tiny", "phase": "decode", "depth": 4096, "vs ik": 1.4},
 ]
 
 
@@ -44,7 +45,8 @@ def test_reports_become_a_table_and_a_chart_that_the_summary_alone_gives_again(r
         "| linear | 3.00 / 1.50 | 2.00 / 1.25 |  |\n"
         "| MoE experts |  |  | 1.10 / 0.90 |\n"
         "| softcapped attention | 10.00 / 3.00 |  |  |\n"
-        "| tiny | 2.90 / - |  | 0.80 / - |\n<!-- end -->"
+        "| whole models | 2.90 / - |  | 0.80 / - |\n"
+        "| whole models, depth 4,096 |  |  | - / 1.40 |\n<!-- end -->"
     ) in readme
     assert {"linear", "decode", "3.00", "0.90"} <= set(ElementTree.fromstring(svg).itertext())
     shutil.copy(ROOT / "README.md", root)

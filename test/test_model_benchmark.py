@@ -12,7 +12,7 @@ import gguf
 import pytest
 import torch
 
-from benchmarks import cuda_models, first_use, random_models
+from benchmarks import cpu_models, cuda_models, first_use, programs, random_models
 from torchqkern import cli
 from torchqkern.hf import load_gguf
 from torchqkern.nn._convert import formats_of
@@ -38,6 +38,7 @@ def _few_blocks(monkeypatch):
         ("llama-8b", 8_030_261_248, 4.91),
         ("gemma2-9b", 9_241_705_984, 5.76),
         ("qwen3-1.7b", 1_720_574_976, 1.10),
+        ("qwen3-0.6b", 596_049_920, 0.39),
     ],
 )
 def test_the_shapes_and_the_mix_are_the_real_ones(name, parameters, gigabytes):
@@ -80,7 +81,7 @@ def drive(tmp_path, monkeypatch):
         rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
         return {row["what"]: row for row in rows}, started
 
-    monkeypatch.setattr(cuda_models, "_output", output)
+    monkeypatch.setattr(programs, "output", output)
     monkeypatch.setitem(cuda_models.SHAPES, "llama-8b", tiny(cuda_models.SHAPES["llama-8b"]))
     return drive
 
@@ -119,3 +120,32 @@ def test_wrong_logits_give_no_figure(drive, monkeypatch):
     monkeypatch.setattr(first_use, "load_gguf", load)
     with pytest.raises(SystemExit, match="generate is wrong"):
         drive()
+
+
+@needs_proc
+def test_on_the_cpu_a_peer_counts_with_its_fastest_mode(tmp_path, monkeypatch):
+    started = []
+    rates = {"-fa 1": 8.0, "-fa 0": 9.0, "-rtr 1 -fa 1": 5.0, "-rtr 0 -fa 1": 7.0}
+
+    def output(*words):
+        words = list(map(str, words))
+        if words[1] == "-m":
+            with contextlib.redirect_stdout(io.StringIO()) as out:
+                assert not (cli if words[2] == "torchqkern" else first_use).main(words[3:])
+            return out.getvalue()
+        mode = " ".join(words[1 : words.index("-m")])
+        started.append(f"{mode}: {' '.join(words[words.index('json') + 1 :])}")
+        return json.dumps([{"samples_ts": [rates.get(mode, 1.0)]}])
+
+    monkeypatch.setattr(programs, "output", output)
+    monkeypatch.setitem(cpu_models.SHAPES, "llama-8b", tiny(cpu_models.SHAPES["llama-8b"]))
+    options = "llama-8b --n-prompt 5 --n-gen 3 --depths 0 7 --rounds 2 --repetitions 1 --json"
+    peers = "--llama-bench", sys.executable, "--ik-bench", sys.executable
+    cpu_models.main([*options.split(), str(tmp_path / "rows.json"), *peers])
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    tests = [(row["phase"], row["depth"], "generate over bench" in row) for row in rows]
+    assert tests == [("prompt", 0, False), ("decode", 0, True), ("decode", 7, False)]
+    for row in rows:
+        assert (row["vs ggml"], row["vs ik"]) == (row["tokens/s"] / 9, row["tokens/s"] / 7)
+    assert started[5:8] == [f"{mode}: -p 5 -n 0" for mode in ("-fa 1", "-fa 0", "-rtr 0 -fa 1")]
+    assert started[-4:-2] == ["-fa 0: -p 0 -n 3 -d 7", "-rtr 1 -fa 1: -p 0 -n 0 -gp 7,3"]
