@@ -8,6 +8,7 @@ from typing import Any
 from transformers import DynamicCache, GenerationMixin, TextIteratorStreamer, TextStreamer
 
 from torchqkern._formats import KV_DTYPES
+from torchqkern._kv.step import MIN_CAPACITY
 from torchqkern.hf import _long_rope
 from torchqkern.hf._attention import NAME
 from torchqkern.hf._batching import InitBatching
@@ -63,6 +64,8 @@ class _PrepareCache(Override):
                 inputs["cache"].activate_past_recording()
             elif model.device.type == "cpu" and not config.return_dict_in_generate:
                 inputs["cache"].is_private = _runs_alone(model, sys._getframe(1).f_locals)
+                for layer in inputs["cache"].quant_layers:  # a short cache would move all the time
+                    layer.reserved = min(config.max_length, MIN_CAPACITY)
         # An assistant is called for a few tokens at a time, with a cache that no user sees.
         cache: Any = inputs.get("cache")
         until = 0 if config.is_assistant else config.max_length

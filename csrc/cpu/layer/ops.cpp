@@ -117,8 +117,8 @@ Tensor after_attention_op(const Tensor& x, const Tensor& attended, const Tensors
 }
 
 // y may be x.
-void run_layer(const Pass& pass, const Parts& weights, const WholeLayer& layer, const Parts& shared,
-               const LayerStep& step, const void* x, void* y) {
+void run_layer(const Pass& pass, const Parts& parts, const WholeLayer& layer, const void* x,
+               void* y) {
   const HeadSizes sizes(layer.before);
   const auto room = [&](int64_t heads) {
     return Buffer(pass.tokens() * heads * sizes.head_dim, pass.dtype);
@@ -126,34 +126,28 @@ void run_layer(const Pass& pass, const Parts& weights, const WholeLayer& layer, 
   const Buffer q = room(sizes.query_heads), k = room(sizes.kv_heads), v = room(sizes.kv_heads),
                attended = room(sizes.query_heads);
   const Heads heads{q.data(), k.data(), v.data()};
-  before_attention(pass, weights, layer.before, x, shared.tensor(step.cos), shared.tensor(step.sin),
+  before_attention(pass, parts, layer.before, x, parts.tensor(layer.cos), parts.tensor(layer.sin),
                    heads);
-  attention::append_and_attend(pass, shared, step.cache, sizes, heads, attended.data());
-  after_attention(pass, weights, layer.after, x, attended.data(), sizes.query_heads, sizes.head_dim,
+  attention::append_and_attend(pass, parts, layer.cache, sizes, heads, attended.data());
+  after_attention(pass, parts, layer.after, x, attended.data(), sizes.query_heads, sizes.head_dim,
                   y);
 }
 
-// `bytes` has a WholeLayer and a LayerStep for each layer. `weights` has each layer's in turn, and
-// `tensors` is what the steps name.
-Tensor run_layers_op(const Tensor& x, const Tensors& weights, const Tensors& tensors,
-                     const Tensor& bytes) {
-  struct Entry {
-    WholeLayer layer;
-    LayerStep step;
-  };
+// `bytes` has a WholeLayer for each layer, and `tensors` each layer's list in turn.
+Tensor run_layers_op(const Tensor& x, const Tensors& tensors, const Tensor& bytes) {
   Pass pass(x);
   const Tensor input = as_contiguous(x), y = new_rows(pass);
-  const std::vector<Entry> entries = parts_in<Entry>(bytes);
+  const std::vector<WholeLayer> layers = parts_in<WholeLayer>(bytes);
   Team::run(torch_machine().threads, [&](const Threads& team) {
     pass.machine.threads = team;
     const void* from = input.const_data_ptr();
     void* const to = y.mutable_data_ptr();
-    std::span<const Tensor> rest(weights);
-    for (const auto& [layer, step] : entries) {
+    std::span<const Tensor> rest(tensors);
+    for (const WholeLayer& layer : layers) {
       TQ_CHECK(layer.tensors >= 0 && layer.tensors <= std::ssize(rest),
                "a layer must have at most the ", rest.size(), " tensors that are left, got ",
                layer.tensors);
-      run_layer(pass, Parts(rest.first(layer.tensors)), layer, Parts(tensors), step, from, to);
+      run_layer(pass, Parts(rest.first(layer.tensors)), layer, from, to);
       from = to, rest = rest.subspan(layer.tensors);
     }
   });
@@ -176,7 +170,7 @@ STABLE_TORCH_LIBRARY(_torchqkern, m) {
       "int key_rotation, int value_rotation, Tensor slots, Tensor block_table, "
       "Tensor query_starts, Tensor key_lengths, float scale, float softcap, int window) -> Tensor");
   m.def("after_attention(Tensor x, Tensor attended, " TQ_PARTS ") -> Tensor");
-  m.def("run_layers(Tensor x, Tensor[] weights, " TQ_CACHES ") -> Tensor");
+  m.def("run_layers(Tensor x, " TQ_CACHES ") -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_torchqkern, CPU, m) {

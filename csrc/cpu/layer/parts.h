@@ -75,12 +75,6 @@ struct AfterAttention {
   FeedForwardPart feed_forward;
 };
 
-struct WholeLayer {
-  int64_t tensors;  // how many its parts name
-  BeforeAttention before;
-  AfterAttention after;
-};
-
 // New rows go to position `at`, and attention sees from `first` to their end. A rotation is the
 // size of its blocks, or 0 for none. Rotated keys have a balance.
 struct CachePart {
@@ -90,10 +84,12 @@ struct CachePart {
   char key_format[16], value_format[16];
 };
 
-// What a layer takes that changes from step to step.
-struct LayerStep {
-  Listed cos, sin;
+struct WholeLayer {
+  BeforeAttention before;
+  AfterAttention after;
   CachePart cache;
+  Listed cos, sin;
+  int64_t tensors;  // how many are listed for it
 };
 
 template <class Part>

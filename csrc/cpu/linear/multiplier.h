@@ -76,9 +76,9 @@ class Multiplier {
   // Where best to cut ranges of rows for a span, when each thread has about `share` rows to do.
   int row_grain(int64_t tokens, int64_t share) const {
     if (!decodes(tokens)) return share >= 8 * kBandRows ? band_rows(tokens) : tile_rows();
-    constexpr int kOneEach = kStreams * kPanelRows, kTasks = 4;
-    if (share < 2 * kOneEach) return kPanelRows;
-    return std::clamp<int64_t>(share / kTasks / kOneEach * kOneEach, kOneEach, decode_rows_);
+    constexpr int kTasks = 2;  // for each thread; more end less evenly, and have shorter streams
+    const int64_t panels = std::max<int64_t>(panel_count(ceil_div(share, kTasks)), 1);
+    return std::min<int64_t>(panels * kPanelRows, decode_rows_);
   }
   // Whether `other`, which has as many columns, can read the tokens that this one prepares.
   bool prepares_for(const Multiplier& other) const {

@@ -15,6 +15,7 @@ from torch._C import _AutoDispatchBelowAutograd
 
 from torchqkern._architectures.layer import Called, Mlp
 from torchqkern._kv.batch import BatchStep
+from torchqkern._kv.contiguous import Contiguous
 from torchqkern.hf._attention import planned_window
 from torchqkern.hf._cache import QuantCache, QuantLayer
 from torchqkern.hf._mask import Pattern
@@ -26,7 +27,6 @@ from torchqkern.hf.decoder.parts import (
     CachePart,
     FeedForwardPart,
     Parts,
-    WholeLayer,
 )
 from torchqkern.hf.decoder.reader import NotFused
 
@@ -49,8 +49,15 @@ def _can_append(layer: Any) -> bool:
     return layer is not None and layer.step is None and layer.rows.length > 0
 
 
+def aim(part: CachePart, rows: Contiguous, pattern: Pattern, mask: int) -> None:
+    """At the room that has been made in `rows`. `mask` is where the pattern's is listed."""
+    part.first, part.at, part.mask = rows.end - rows.seen_before(rows.length), rows.end, mask
+    part.is_causal, part.window = pattern.causal != "none", pattern.window or 0
+
+
 class NativeLayer(FusedLayer):
-    whole: tuple[list[Tensor], bytes] | None = None  # if the native call does all of it
+    # If the native call does all of it.
+    whole: tuple[list[Tensor], BeforeAttention, AfterAttention] | None = None
 
     def prepare(self) -> None:
         norms = *self.norms, *self.wide_norms
@@ -67,7 +74,7 @@ class NativeLayer(FusedLayer):
         )
         extras = self.value_eps is not None, self.kind.attention.query_scale, self.kind.finish
         if before and after and not (any(extras) or self.turns_neighbours):
-            self.whole = parts.tensors, bytes(WholeLayer(len(parts.tensors), before, after))
+            self.whole = parts.tensors, before, after
 
     def _rotation(self, parts: Parts) -> BeforeAttention:
         """For queries, keys and values that are projected already."""
@@ -140,20 +147,14 @@ class NativeLayer(FusedLayer):
         layer = self._layer_of(cache)
         return layer if _can_append(layer) else None
 
-    def cache_part(
-        self, parts: Parts, layer: Any, count: int, pattern: Pattern
-    ) -> tuple[CachePart, int]:
-        """Makes room for `count` positions. The number is for the `advance` after the call."""
-        (visible, causal, window), rows = pattern, layer.rows
-        kept = rows.make_room(count, layer.undo_to)
+    def cache_part(self, parts: Parts, rows: Contiguous) -> CachePart:
+        """All but what `aim` sets."""
         keys, values, pool, listed = rows.keys, rows.values, rows.pool, parts.listed
-        part = CachePart(
-            *(listed(pool.key_rows), listed(pool.value_rows), listed(keys.balance)),
-            *(parts.shared(visible), keys.rotation, values.rotation),
-            *(rows.end - rows.seen_before(rows.length), rows.end, causal != "none", window or 0),
-            *(*self.logits, keys.format.encode(), values.format.encode()),
-        )
-        return part, kept
+        part = CachePart(listed(pool.key_rows), listed(pool.value_rows), listed(keys.balance))
+        part.key_rotation, part.value_rotation = keys.rotation, values.rotation
+        part.key_format, part.value_format = keys.format.encode(), values.format.encode()
+        part.scale, part.softcap = self.logits
+        return part
 
     def _write_and_attend(self, layer: Any, qkv: Any, pattern: Pattern) -> Tensor:
         step, pool, keys, values = layer.step, layer.rows.pool, layer.rows.keys, layer.rows.values
@@ -169,10 +170,12 @@ class NativeLayer(FusedLayer):
             return self._write_and_attend(layer, qkv, pattern)
         if not _can_append(layer):
             return super().attend(qkv, pattern, cache, options)
-        parts, key = Parts(), qkv[1]
-        part, kept = self.cache_part(parts, layer, key.shape[2], pattern)
+        parts, key, rows = Parts(), qkv[1], layer.rows
+        kept = rows.make_room(key.shape[2], layer.undo_to)
+        part = self.cache_part(parts, rows)
+        aim(part, rows, pattern, parts.listed(pattern.visible))
         y: Tensor = _append_and_attend(*qkv, *parts.arguments(part))
-        layer.rows.appended(key.shape[2], kept, key.dtype)
+        rows.appended(key.shape[2], kept, key.dtype)
         return y
 
     def run(self, x: Tensor, angles: Any, pattern: Pattern, cache: Any, options: Any) -> Tensor:

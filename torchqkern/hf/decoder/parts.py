@@ -4,6 +4,7 @@ An op takes a list of tensors and one struct, which costs less to pass than fift
 struct names a tensor by its place in the list, counted from 1, so that a part left out is all 0.
 """
 
+from collections.abc import Iterable
 from ctypes import Structure, c_char, c_double, c_int64
 from typing import Any
 
@@ -54,10 +55,6 @@ class AfterAttention(Structure):
     ]
 
 
-class WholeLayer(Structure):
-    _fields_ = [("tensors", c_int64), ("before", BeforeAttention), ("after", AfterAttention)]
-
-
 class CachePart(Structure):
     _fields_ = [
         *_fields(c_int64, "keys values balance mask"),
@@ -67,16 +64,20 @@ class CachePart(Structure):
     ]
 
 
-class LayerStep(Structure):
-    _fields_ = [*_fields(c_int64, "cos sin"), ("cache", CachePart)]
+class WholeLayer(Structure):
+    _fields_ = [
+        ("before", BeforeAttention),
+        ("after", AfterAttention),
+        ("cache", CachePart),
+        *_fields(c_int64, "cos sin tensors"),
+    ]
 
 
 class Parts:
     """Makes the parts of one call, and lists the tensors that they name."""
 
-    def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
-        self._places: dict[int, int] = {}
+    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
+        self.tensors = list(tensors)
 
     def arguments(self, whole: Structure) -> Arguments:
         return self.tensors, torch.frombuffer(bytearray(whole), dtype=torch.uint8)
@@ -86,12 +87,6 @@ class Parts:
             return 0
         self.tensors.append(tensor)
         return len(self.tensors)
-
-    def shared(self, tensor: Tensor | None) -> int:
-        """The same, for one that many parts name."""
-        if (place := self._places.get(id(tensor))) is None:
-            place = self._places[id(tensor)] = self.listed(tensor)
-        return place
 
     def norm(self, norm: NormWeights | None) -> NormPart:
         return NormPart() if norm is None else NormPart(self.listed(norm.weight), *norm[1:])

@@ -13,17 +13,31 @@ from torch import Tensor, nn
 from torch._C import _AutoDispatchBelowAutograd
 
 from torchqkern._architectures import architecture_of
-from torchqkern.hf._cache import QuantCache, QuantLayer
+from torchqkern._kv.contiguous import Contiguous
+from torchqkern.hf._cache import QuantCache
 from torchqkern.hf._mask import Pattern
 from torchqkern.hf._snapshot import GLOBAL_HOOKS, has_hook, records_layers
 from torchqkern.hf.decoder.forward import FusedForward
-from torchqkern.hf.decoder.native import NativeLayer
-from torchqkern.hf.decoder.parts import LayerStep, Parts
+from torchqkern.hf.decoder.native import NativeLayer, aim
+from torchqkern.hf.decoder.parts import Parts, WholeLayer
 
 # Past this many tokens, calls are lost in the arithmetic, and Ctrl-C should not have to wait.
 MOST_TOKENS = 64
 
 _run_layers = torch.ops._torchqkern.run_layers.default._op
+
+
+class _Entry:
+    """A whole layer over its rows of a cache, for as long as they keep their pool and balance."""
+
+    def __init__(self, fused: NativeLayer, rows: Contiguous) -> None:
+        assert fused.whole is not None
+        tensors, before, after = fused.whole
+        parts, self.rows, self.pool, self.keys = Parts(tensors), rows, rows.pool, rows.keys
+        cache, self.tensors = fused.cache_part(parts, rows), parts.tensors
+        # Each step lists its cosines, its sines and any mask after these.
+        self.layer = WholeLayer(before, after, cache, len(self.tensors) + 1, len(self.tensors) + 2)
+        self.cache = self.layer.cache  # a view
 
 
 class Queue:
@@ -34,22 +48,20 @@ class Queue:
 
     def clear(self) -> None:
         self.input: Tensor | None = None
-        self._parts, self._table = Parts(), bytearray()
-        self._weights: list[Tensor] = []
-        self._appended: list[tuple[Any, int]] = []
+        self._table = bytearray()
+        self._tensors: list[Tensor] = []
+        self._appended: list[tuple[Contiguous, int]] = []
 
-    def add(
-        self, fused: NativeLayer, x: Tensor, angles: Any, pattern: Pattern, cached: QuantLayer
-    ) -> None:
+    def add(self, entry: _Entry, x: Tensor, angles: Any, pattern: Pattern, kept: int) -> None:
+        """`kept` is what `make_room` gave."""
         self._check(x)
-        assert fused.whole is not None
-        self.input, parts, (weights, table) = x, self._parts, fused.whole
-        cache, kept = fused.cache_part(parts, cached, x.shape[1], pattern)
-        cos, sin = fused.angles(angles)
-        self._table += table
-        self._table += LayerStep(parts.shared(cos), parts.shared(sin), cache)
-        self._weights += weights
-        self._appended.append((cached.rows, kept))
+        self.input, mask = x, pattern.visible
+        tensors = [*entry.tensors, *angles] if mask is None else [*entry.tensors, *angles, mask]
+        entry.layer.tensors = len(tensors)
+        aim(entry.cache, entry.rows, pattern, 0 if mask is None else len(tensors))
+        self._table += entry.layer
+        self._tensors += tensors
+        self._appended.append((entry.rows, kept))
 
     def run(self, x: Tensor) -> Tensor:
         """x after the layers that wait."""
@@ -58,7 +70,7 @@ class Queue:
         self._check(x)
         table = torch.frombuffer(self._table, dtype=torch.uint8)
         with _AutoDispatchBelowAutograd():
-            y: Tensor = _run_layers(x, self._weights, self._parts.tensors, table)
+            y: Tensor = _run_layers(x, self._tensors, table)
         count, dtype = x.shape[1], x.dtype
         for rows, kept in self._appended:
             rows.appended(count, kept, dtype)
@@ -92,6 +104,7 @@ class _StandIn:
     def __init__(self, layer: nn.Module, queue: Queue, is_last: bool) -> None:
         self._layer, self._queue, self._is_last = layer, queue, is_last
         self._fused: NativeLayer | None = None
+        self._entry: _Entry | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
@@ -102,7 +115,11 @@ class _StandIn:
         pattern = getattr(options.get("attention_mask"), "pattern", None)
         if not (fused and pattern and (cached := fused.cached_in(options["cache"]))):
             return self._layer(queue.run(x), *args, **options)
-        queue.add(fused, x, options["position_embeddings"], pattern, cached)
+        entry, rows = self._entry, cached.rows
+        kept = rows.make_room(x.shape[1], cached.undo_to)
+        if entry is None or entry.pool is not rows.pool or entry.keys is not rows.keys:
+            entry = self._entry = _Entry(fused, rows)
+        queue.add(entry, x, fused.angles(options["position_embeddings"]), pattern, kept)
         return queue.run(x) if self._is_last else x
 
 

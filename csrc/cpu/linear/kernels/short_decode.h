@@ -32,7 +32,7 @@ inline int splitting_exponent(const float* x, int count) {
 // x = unit * (high + low / kLowSteps). A step's four are in the order 0, 2, 1, 3.
 template <class D>
 struct SplitChunk {
-  int16_t high[kChunkWords], low[kChunkWords];
+  int16_t terms[2 * kChunkWords];  // all the high ones, then the low
   float unit;
 
   TQ_INLINE SplitChunk(const float* x, int count, int exponent) {
@@ -41,17 +41,19 @@ struct SplitChunk {
     for (int i = 0; i < count; i += kLanes) {
       const F32 scaled = load<F32>(x + i) * factor;
       const I32 whole = min(round_to_int(scaled), I32{} + INT16_MAX);
-      store(high + i, D::paired(whole));
-      store(low + i, D::paired(round_to_int((scaled - convert<F32>(whole)) * kLowSteps)));
+      store(terms + i, D::paired(whole));
+      store(terms + kChunkWords + i,
+            D::paired(round_to_int((scaled - convert<F32>(whole)) * kLowSteps)));
     }
   }
 };
 
 // Adds one block of a panel to `totals`.
 template <class F>
-TQ_INLINE void add_short_block(const uint8_t* block, const int16_t* high, const int16_t* low,
-                               float unit, F32* totals) {
+TQ_INLINE void add_short_block(const uint8_t* block, const int16_t* x, float unit, F32* totals) {
   static_assert(int64_t{cpu::kFpxBlock} * F::kMaxUnits * -INT16_MIN <= INT32_MAX);
+  asm("" : "+r"(x));  // or GCC keeps the address of each pair, and spills them
+  const int16_t *high = x, *low = x + kChunkWords;
   I32 highs[kPanelVectors] = {}, lows[kPanelVectors] = {};
   TQ_UNROLL for (int step = 0; step < cpu::kFpxBlock / 4; ++step) {
     forget_loads();
@@ -84,8 +86,7 @@ void decode_shorts(const cpu::Streams& chunk, int blocks, const uint8_t* prepare
     uintptr_t ahead = stream_address(streams, streams.position + kPrefetchBytes<F>);
     TQ_NO_UNROLL for (int s = 0; s < streams.count; ++s) {
       prefetch_bytes<kPackedBytes<F>>(ahead);
-      add_short_block<F>(block, x.high + b * cpu::kFpxBlock, x.low + b * cpu::kFpxBlock, unit,
-                         totals[s]);
+      add_short_block<F>(block, x.terms + b * cpu::kFpxBlock, unit, totals[s]);
       block += streams.stride, ahead += streams.stride;
     }
   }
