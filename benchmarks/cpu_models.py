@@ -7,20 +7,23 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from benchmarks import options, programs
+from benchmarks.first_use import check_steps
 from benchmarks.random_models import SHAPES, write
 from benchmarks.report import Report
 from torchqkern.cli._options import integer
+from torchqkern.hf import load_gguf
 
 # A peer counts with the fastest of its modes. `-rtr` repacks the weights as they load.
 MODES = {"ggml": ["-fa 1", "-fa 0"], "ik": ["-rtr 1 -fa 1", "-rtr 0 -fa 1", "-rtr 1 -fa 0"]}
 FAR_BEHIND = 0.85  # of its program's best mode; such a mode sits out the later rounds
 
 Contender = tuple[str, str]  # a program and its mode
-OURS, GENERATE = ("ours", "bench"), ("ours", "generate")
+OURS = "ours", "bench"
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,6 @@ class Test:
 def _rates(contender: Contender, file: Path, test: Test, args: argparse.Namespace) -> list[float]:
     """Tokens a second, from a new process."""
     (program, mode), repetitions = contender, args.repetitions
-    if contender == GENERATE:
-        words = [sys.executable, "-m", "benchmarks.first_use", file, "--device", "cpu"]
-        words += ["--threads", args.threads, "--n-gen", test.generated, "--longest-prompt", 1]
-        return json.loads(programs.output(*words, "--repetitions", repetitions))["rates"]  # type: ignore[no-any-return]
     sizes: list[object] = ["-p", test.prompt, "-n", test.generated]
     if test.depth and program == "ik":  # which has no -d, and fills its cache for each repetition
         sizes, repetitions = ["-p", 0, "-n", 0, "-gp", f"{test.depth},{test.generated}"], 1
@@ -55,10 +54,9 @@ def _rates(contender: Contender, file: Path, test: Test, args: argparse.Namespac
 
 def _race(file: Path, test: Test, args: argparse.Namespace) -> dict[Contender, list[float]]:
     peers = [(peer, mode) for peer, modes in MODES.items() if getattr(args, peer) for mode in modes]
-    ours = [OURS] if test.prompt or test.depth else [GENERATE, OURS]
     samples: dict[Contender, list[float]] = defaultdict(list)
     for _ in range(args.deep_rounds if test.depth else args.rounds):
-        for contender in ours + peers:
+        for contender in (OURS, *peers):
             samples[contender] += _rates(contender, file, test, args)
         best = {peer: _best(samples, peer) for peer, _ in peers}
         peers = [each for each in peers if median(samples[each]) >= FAR_BEHIND * best[each[0]]]
@@ -70,6 +68,7 @@ def _best(samples: dict[Contender, list[float]], peer: str) -> float:
 
 
 def _rows(file: Path, args: argparse.Namespace) -> Iterator[dict[str, object]]:
+    check_steps(load_gguf(file), partial(load_gguf, file))
     tests = [Test(prompt=args.n_prompt)] * (args.n_prompt > 0)
     for test in tests + [Test(generated=args.n_gen, depth=depth) for depth in args.depths]:
         samples = _race(file, test, args)
@@ -78,8 +77,6 @@ def _rows(file: Path, args: argparse.Namespace) -> Iterator[dict[str, object]]:
         row |= {"tokens/s": ours, "samples": {" ".join(key): v for key, v in samples.items()}}
         for peer in filter(vars(args).get, MODES):
             row |= {peer: _best(samples, peer), f"vs {peer}": ours / _best(samples, peer)}
-        if GENERATE in samples:
-            row["generate over bench"] = median(samples[GENERATE]) / ours
         yield row
 
 
@@ -105,7 +102,7 @@ def main(argv: list[str] | None = None) -> None:
     for peer in MODES:
         columns |= {peer: ".1f", f"vs {peer}": ".2f"}
     setting = options.setting(args.threads)
-    report = Report(setting, columns | {"generate over bench": ".2f"}, args.json)
+    report = Report(setting, columns, args.json)
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, f"{name}.gguf") if name in SHAPES else Path(name)

@@ -27,14 +27,16 @@ def _seconds(device: torch.device, call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _generate(model: Any, prompt_tokens: int, new_tokens: int, **options: Any) -> Any:
-    ids = torch.randint(model.config.vocab_size, (1, prompt_tokens)).to(model.device)
-    return model.generate(ids, max_new_tokens=new_tokens, do_sample=False, **options)
+def generate(model: Any, prompt_tokens: int, new_tokens: int, **options: Any) -> Any:
+    """Greedily, and to the last token: each is compared with an end token that never comes."""
+    ids = torch.randint(vocabulary := model.config.vocab_size, (1, prompt_tokens)).to(model.device)
+    options |= {"do_sample": False, "eos_token_id": vocabulary, "pad_token_id": vocabulary}
+    return model.generate(ids, max_new_tokens=new_tokens, **options)
 
 
 def _measure(model: Any, args: argparse.Namespace) -> dict[str, Any]:
     def seconds(prompt_tokens: int, new_tokens: int) -> float:
-        return _seconds(args.device, partial(_generate, model, prompt_tokens, new_tokens))
+        return _seconds(args.device, partial(generate, model, prompt_tokens, new_tokens))
 
     figures: dict[str, Any] = {"first token": seconds(SHORT_PROMPT, 1)}
     figures["first graph"] = seconds(SHORT_PROMPT, 3)
@@ -44,10 +46,10 @@ def _measure(model: Any, args: argparse.Namespace) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _check(model: Any, load: Callable[..., Any]) -> None:
+def check_steps(model: Any, load: Callable[..., Any]) -> None:
     """Steps of `generate`, against one pass through transformers' own layers."""
     options = {"output_logits": True, "return_dict_in_generate": True}
-    output = _generate(model, SHORT_PROMPT, CHECKED_TOKENS, **options)
+    output = generate(model, SHORT_PROMPT, CHECKED_TOKENS, **options)
     stock = load(optimize=False)(output.sequences[:, :-1], logits_to_keep=CHECKED_TOKENS)
     check("generate", torch.cat(output.logits), stock.logits[0].float(), TOLERANCE)
 
@@ -70,7 +72,7 @@ def main(argv: list[str] | None = None) -> None:
     load = partial(load_gguf, args.file, dtype, device=args.device)
     model = load()
     figures = _measure(model, args) | {"peak bytes": peak()}
-    _check(model, load)  # last, since it would use up the first use, and holds a second model
+    check_steps(model, load)  # last, since it would use up the first use, and holds a second model
     print(json.dumps(figures))
 
 

@@ -12,7 +12,7 @@ import gguf
 import pytest
 import torch
 
-from benchmarks import cpu_models, cuda_models, first_use, programs, random_models
+from benchmarks import cpu_models, cuda_models, first_use, gguf_model, programs, random_models
 from torchqkern import cli
 from torchqkern.hf import load_gguf
 from torchqkern.nn._convert import formats_of
@@ -122,7 +122,6 @@ def test_wrong_logits_give_no_figure(drive, monkeypatch):
         drive()
 
 
-@needs_proc
 def test_on_the_cpu_a_peer_counts_with_its_fastest_mode(tmp_path, monkeypatch):
     started = []
     rates = {"-fa 1": 8.0, "-fa 0": 9.0, "-rtr 1 -fa 1": 5.0, "-rtr 0 -fa 1": 7.0}
@@ -131,7 +130,7 @@ def test_on_the_cpu_a_peer_counts_with_its_fastest_mode(tmp_path, monkeypatch):
         words = list(map(str, words))
         if words[1] == "-m":
             with contextlib.redirect_stdout(io.StringIO()) as out:
-                assert not (cli if words[2] == "torchqkern" else first_use).main(words[3:])
+                assert not cli.main(words[3:])
             return out.getvalue()
         mode = " ".join(words[1 : words.index("-m")])
         started.append(f"{mode}: {' '.join(words[words.index('json') + 1 :])}")
@@ -143,9 +142,21 @@ def test_on_the_cpu_a_peer_counts_with_its_fastest_mode(tmp_path, monkeypatch):
     peers = "--llama-bench", sys.executable, "--ik-bench", sys.executable
     cpu_models.main([*options.split(), str(tmp_path / "rows.json"), *peers])
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
-    tests = [(row["phase"], row["depth"], "generate over bench" in row) for row in rows]
-    assert tests == [("prompt", 0, False), ("decode", 0, True), ("decode", 7, False)]
+    tests = [(row["phase"], row["depth"]) for row in rows]
+    assert tests == [("prompt", 0), ("decode", 0), ("decode", 7)]
     for row in rows:
         assert (row["vs ggml"], row["vs ik"]) == (row["tokens/s"] / 9, row["tokens/s"] / 7)
     assert started[5:8] == [f"{mode}: -p 5 -n 0" for mode in ("-fa 1", "-fa 0", "-rtr 0 -fa 1")]
     assert started[-4:-2] == ["-fa 0: -p 0 -n 3 -d 7", "-rtr 1 -fa 1: -p 0 -n 0 -gp 7,3"]
+
+
+@needs_proc
+def test_each_way_to_run_a_file_is_a_ratio_to_benchs(tmp_path):
+    random_models.write(tiny(random_models.SHAPES["llama-8b"]), file := tmp_path / "model.gguf")
+    options = "--prompt-tokens 5 --decode-tokens 3 --seconds 0 --json"
+    gguf_model.main([str(file), *options.split(), str(tmp_path / "rows.json")])
+    rows = {row["runner"]: row for row in json.loads((tmp_path / "rows.json").read_text())["rows"]}
+    assert len(rows) == 6
+    for row in rows.values():
+        expected = row["decode tokens/s"] / rows["bench"]["decode tokens/s"]
+        assert row["decode ratio"] == pytest.approx(expected)
