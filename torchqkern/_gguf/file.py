@@ -6,7 +6,7 @@ import os
 import re
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -220,6 +220,8 @@ class GgufFile:
         """
         info = self.tensors[name]
         pages = mmap.mmap(-1, info.nbytes, access=mmap.ACCESS_COPY)
+        with suppress(AttributeError, OSError):  # small pages take longer to fault in than to fill
+            pages.madvise(mmap.MADV_HUGEPAGE)
         for index, part in enumerate(self._stacked.get(name, [info])):
             shard, start = self._shards[part.path], index * part.nbytes
             shard.file.seek(part.offset)
