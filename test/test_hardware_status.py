@@ -1,4 +1,4 @@
-"""tq.info() and the README say the same of what has run on which hardware."""
+"""tq.info() and the manual say the same of what has run on which hardware."""
 
 from pathlib import Path
 
@@ -14,8 +14,8 @@ def test_info_has_every_row():
         assert f"{part}: {status}" in about[entry]["checked_on"]
 
 
-def test_the_readme_has_the_same_table():
+def test_the_manual_has_the_same_table():
     table = "| back end | part | what has run |\n|---|---|---|\n"
     table += "".join(f"| `{entry}` | {part} | {status} |\n" for entry, part, status in ROWS)
-    readme = (Path(__file__).parent.parent / "README.md").read_text("utf-8")
-    assert f"{table}\n" in readme, f"README.md must hold:\n{table}"
+    page = (Path(__file__).parent.parent / "docs/install.md").read_text("utf-8")
+    assert f"{table}\n" in page, f"docs/install.md must hold:\n{table}"

@@ -9,7 +9,7 @@ from torchqkern._formats import FPX, GGML, KV, capabilities
 
 __version__ = "0.1.0"
 
-# What has run on which hardware, for each entry of info(). A test holds the README's table to it.
+# What has run on which hardware, for each entry of info(). A test holds install.md's table to it.
 CHECKED_ON = {
     "cpu": {
         "avx2, portable": "The test suite and the benchmarks, on an AMD EPYC (Zen 3).",

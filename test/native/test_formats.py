@@ -15,7 +15,7 @@ from torchqkern._backends.layout import packed_shape
 from torchqkern._formats import GGML, KV_NUMBERS, lookup, random_canonical, source
 from torchqkern._formats.description import BACKENDS
 
-# As in docs/formats.md.
+# As in docs/developing.md.
 RECIPE = [
     "torchqkern/_formats/ggml/NAME.py",
     "torchqkern/reference/ggml.py",
@@ -36,7 +36,7 @@ def formats_named(*folders):
 
 
 def test_the_docs_give_this_recipe():
-    recipe = (ROOT / "docs/formats.md").read_text().partition("## Adding a format")[2]
+    recipe = (ROOT / "docs/developing.md").read_text().partition("## Adding a format")[2]
     assert re.findall(r"^\| `(.+?)` \|", recipe, re.M) == RECIPE
 
 

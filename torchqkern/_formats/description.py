@@ -1,4 +1,4 @@
-"""What a file of ggml/ says of its format. docs/formats.md has the recipe for a new one."""
+"""What a file of ggml/ says of its format. docs/developing.md has the recipe for a new one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
