@@ -45,11 +45,12 @@ def _rates(contender: Contender, file: Path, test: Test, args: argparse.Namespac
         sizes, repetitions = ["-p", 0, "-n", 0, "-gp", f"{test.depth},{test.generated}"], 1
     elif test.depth:
         sizes += ["-d", test.depth]
+    cold = int(program == "ik" and test.prompt > 0)  # it warms up with one token, not the prompt
     start = [sys.executable, "-m", "torchqkern", "bench", "--device", "cpu"]
     start = start if contender == OURS else [getattr(args, program), *mode.split()]
-    shared = "-m", file, "-t", args.threads, "-r", repetitions, "-o", "json"
+    shared = "-m", file, "-t", args.threads, "-r", cold + repetitions, "-o", "json"
     (row,) = json.loads(programs.output(*start, *shared, *sizes))
-    return row["samples_ts"]  # type: ignore[no-any-return]
+    return row["samples_ts"][cold:]  # type: ignore[no-any-return]
 
 
 def _race(file: Path, test: Test, args: argparse.Namespace) -> dict[Contender, list[float]]:

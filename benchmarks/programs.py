@@ -1,14 +1,17 @@
 """Runs the programs that a benchmark of whole models races."""
 
 import argparse
+import os
 import shutil
 import subprocess
 from pathlib import Path
 
 
 def output(*words: object) -> str:
+    """With OpenMP's own way to wait: asked to sleep, ggml would at each of its barriers."""
     command = list(map(str, words))
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    env = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     if done.returncode:
         raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
     return done.stdout

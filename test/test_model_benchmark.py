@@ -134,7 +134,8 @@ def test_on_the_cpu_a_peer_counts_with_its_fastest_mode(tmp_path, monkeypatch):
             return out.getvalue()
         mode = " ".join(words[1 : words.index("-m")])
         started.append(f"{mode}: {' '.join(words[words.index('json') + 1 :])}")
-        return json.dumps([{"samples_ts": [rates.get(mode, 1.0)]}])
+        cold = [0.5] * (int(words[words.index("-r") + 1]) - 1)
+        return json.dumps([{"samples_ts": [*cold, rates.get(mode, 1.0)]}])
 
     monkeypatch.setattr(programs, "output", output)
     monkeypatch.setitem(cpu_models.SHAPES, "llama-8b", tiny(cpu_models.SHAPES["llama-8b"]))
