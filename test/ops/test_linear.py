@@ -286,6 +286,14 @@ def test_one_token_keeps_its_floats_beside_an_outlier_that_no_row_uses(
 
 
 @cpu_only
+@pytest.mark.parametrize("large", [1e3, 1e6, 1e10])
+def test_one_token_keeps_a_small_minority_beside_many_unused_values(large, backend):
+    weight = tq.quantize(torch.randn(70, 256).index_fill(1, torch.arange(200), 0), "fp6")
+    x = torch.randn(1, 256).index_fill(1, torch.arange(200), large)
+    assert_near(tq.linear(x, weight), x.double() @ weight.dequantize().double().T, "float")
+
+
+@cpu_only
 @every_encoded_format
 def test_the_largest_codes_of_any_format_do_not_saturate(format, backend):
     weight = tq.quantize(torch.tensor([[1.0], [-1.0]]).repeat(1, 512), format)

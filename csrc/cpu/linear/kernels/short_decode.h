@@ -1,8 +1,8 @@
 // One token of floats times FPx weights, where integers multiply sooner than codes become floats.
 //
 // A weight is a whole number of its format's units, which fits an int16. An activation is cut into
-// two int16, which keep it to within 2^-30 of the largest in its chunk. A chunk for which that is
-// not as good as FP32 is multiplied as floats. The streams take turns, as in int8_decode.h.
+// two int16, which keep it to within 2^-30 of the largest in its chunk. A chunk in which that is
+// coarse for more than a few is multiplied as floats. The streams take turns, as in int8_decode.h.
 #pragma once
 
 #include "cpu/linear/kernels/float_product.h"
@@ -13,9 +13,9 @@ namespace tq::TQ_ISA {
 inline constexpr float kLowSteps = 1 << 15;
 
 // The biased exponent of the largest of x, or 0 if int16 cannot stand in for them: that is not
-// finite, or is near the subnormals, or dwarfs most of the others.
+// finite, or is near the subnormals, or dwarfs an eighth of those that are not zero.
 inline int splitting_exponent(const float* x, int count) {
-  constexpr int kLeast = 32, kInfinite = 255, kMostRange = 10;  // leaves most values 20 bits
+  constexpr int kLeast = 32, kInfinite = 255, kMostRange = 14;  // which leaves a value 16 bits
   I32 largest{}, votes{};
   for (int i = 0; i < count; i += kLanes) largest = max(largest, load<I32>(x + i) & INT32_MAX);
   const auto four = fold_to_four(largest, [](auto a, auto b) { return max(a, b); });
@@ -23,7 +23,7 @@ inline int splitting_exponent(const float* x, int count) {
   if (exponent < kLeast || exponent == kInfinite) return 0;
   for (int i = 0; i < count; i += kLanes) {
     const I32 size = load<I32>(x + i) & INT32_MAX;
-    votes += (size != 0) - 2 * (size >= (exponent - kMostRange) << 23);  // true is -1
+    votes += 7 * (size != 0) - 8 * (size >= (exponent - kMostRange) << 23);  // true is -1
   }
   const auto sums = fold_to_four(votes, [](auto a, auto b) { return a + b; });
   return sums[0] + sums[1] + sums[2] + sums[3] > 0 ? exponent : 0;
