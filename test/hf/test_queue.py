@@ -9,9 +9,10 @@ import torch
 from gguf_files import MODELS, small_model
 from peft import LoraConfig, get_peft_model
 from support import assert_same, threads
-from transformers import TextStreamer
+from transformers import TextIteratorStreamer, TextStreamer
 
 import torchqkern as tq
+from torchqkern._kv.pool import Pool
 from torchqkern.cli._engine import Engine
 from torchqkern.hf import QuantCache, optimize_
 from torchqkern.hf.decoder import queue
@@ -167,7 +168,7 @@ def test_a_plain_generate_looks_at_each_layer_once(options, looks):
 
 
 WAYS_IN = ["logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"]
-WAYS_IN += ["hook on the model", "hook on the head", "method"]
+WAYS_IN += ["hook on the model", "hook on the head", "method", "iterator"]
 
 
 @pytest.mark.parametrize("way", WAYS_IN)
@@ -188,6 +189,9 @@ def test_what_a_users_code_changes_during_generate_counts_at_once(way, calls):
         options[way] = lambda *_: change([3, 4])
     elif way == "streamer":
         options[way] = type("Own", (TextStreamer,), {"put": lambda *_: change()})(Silent())
+    elif way == "iterator":  # whose reader runs between any two steps
+        options["streamer"] = TextIteratorStreamer(Silent())
+        options["streamer"].text_queue.put = lambda *_, **__: change()
     elif way == "method":
         update = model._update_model_kwargs_for_generation
         model._update_model_kwargs_for_generation = lambda *a, **k: change(update(*a, **k))
@@ -232,3 +236,20 @@ def test_the_command_lines_engine_looks_once_and_so_does_its_copy(looks):
     for i in range(8, 12):
         assert_same(engine.forward(IDS[0, i : i + 1]), other.forward(IDS[0, i : i + 1]))
     assert len(looks) == len(model.model.layers)  # the copy's
+
+
+def test_beams_hold_each_layers_rows_once(monkeypatch):
+    made, alive, make = [], [], Pool.__init__
+
+    def counted(pool, *args):
+        make(pool, *args)
+        made.append(weakref.ref(pool.key_rows))
+        alive.append(sum(rows() is not None for rows in made))
+
+    monkeypatch.setattr(Pool, "__init__", counted)
+    generated(model_of(num_hidden_layers=5), num_beams=3)
+    assert max(alive) == 5 + 1
+
+
+def test_a_length_may_be_a_float_as_in_transformers():
+    assert generated(model_of(), 3.0).shape[1] == IDS.shape[1] + 3

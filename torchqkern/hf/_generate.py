@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import DynamicCache, GenerationMixin, TextIteratorStreamer, TextStreamer
+from transformers import DynamicCache, GenerationMixin, TextStreamer
 
 from torchqkern._formats import KV_DTYPES
 from torchqkern._kv.step import MIN_CAPACITY
@@ -41,7 +41,7 @@ def _runs_alone(model: Any, given: Mapping[str, Any]) -> bool:
     return (
         given.keys() >= {"streamer", *_CALLBACKS}
         and not any(given[name] for name in _CALLBACKS)
-        and (streamer is None or type(streamer) in (TextStreamer, TextIteratorStreamer))
+        and (streamer is None or type(streamer) is TextStreamer)
         and all(isinstance(method, Override) for method in methods)
         and not has_hook(model)
         and obstacle(model) is None
@@ -65,7 +65,7 @@ class _PrepareCache(Override):
             elif model.device.type == "cpu" and not config.return_dict_in_generate:
                 inputs["cache"].is_private = _runs_alone(model, sys._getframe(1).f_locals)
                 for layer in inputs["cache"].quant_layers:  # a short cache would move all the time
-                    layer.reserved = min(config.max_length, MIN_CAPACITY)
+                    layer.reserved = int(min(config.max_length, MIN_CAPACITY))
         # An assistant is called for a few tokens at a time, with a cache that no user sees.
         cache: Any = inputs.get("cache")
         until = 0 if config.is_assistant else config.max_length

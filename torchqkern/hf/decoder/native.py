@@ -49,10 +49,19 @@ def _can_append(layer: Any) -> bool:
     return layer is not None and layer.step is None and layer.rows.length > 0
 
 
-def aim(part: CachePart, rows: Contiguous, pattern: Pattern, mask: int) -> None:
-    """At the room that has been made in `rows`. `mask` is where the pattern's is listed."""
-    part.first, part.at, part.mask = rows.end - rows.seen_before(rows.length), rows.end, mask
-    part.is_causal, part.window = pattern.causal != "none", pattern.window or 0
+def aim(part: CachePart, rows: Contiguous, pattern: Pattern, tensors: list[Tensor]) -> None:
+    """At the room that has been made in `rows`. What the part names is added to `tensors`."""
+    (mask, causal, window), pool, balance = pattern, rows.pool, rows.keys.balance
+    tensors += pool.key_rows, pool.value_rows
+    part.keys, part.values, part.balance, part.mask = len(tensors) - 1, len(tensors), 0, 0
+    if balance is not None:
+        tensors.append(balance)
+        part.balance = len(tensors)
+    if mask is not None:
+        tensors.append(mask)
+        part.mask = len(tensors)
+    part.first, part.at = rows.end - rows.seen_before(rows.length), rows.end
+    part.is_causal, part.window = causal != "none", window or 0
 
 
 class NativeLayer(FusedLayer):
@@ -147,10 +156,9 @@ class NativeLayer(FusedLayer):
         layer = self._layer_of(cache)
         return layer if _can_append(layer) else None
 
-    def cache_part(self, parts: Parts, rows: Contiguous) -> CachePart:
+    def cache_part(self, rows: Contiguous) -> CachePart:
         """All but what `aim` sets."""
-        keys, values, pool, listed = rows.keys, rows.values, rows.pool, parts.listed
-        part = CachePart(listed(pool.key_rows), listed(pool.value_rows), listed(keys.balance))
+        keys, values, part = rows.keys, rows.values, CachePart()
         part.key_rotation, part.value_rotation = keys.rotation, values.rotation
         part.key_format, part.value_format = keys.format.encode(), values.format.encode()
         part.scale, part.softcap = self.logits
@@ -172,8 +180,8 @@ class NativeLayer(FusedLayer):
             return super().attend(qkv, pattern, cache, options)
         parts, key, rows = Parts(), qkv[1], layer.rows
         kept = rows.make_room(key.shape[2], layer.undo_to)
-        part = self.cache_part(parts, rows)
-        aim(part, rows, pattern, parts.listed(pattern.visible))
+        part = self.cache_part(rows)
+        aim(part, rows, pattern, parts.tensors)
         y: Tensor = _append_and_attend(*qkv, *parts.arguments(part))
         rows.appended(key.shape[2], kept, key.dtype)
         return y

@@ -4,7 +4,6 @@ An op takes a list of tensors and one struct, which costs less to pass than fift
 struct names a tensor by its place in the list, counted from 1, so that a part left out is all 0.
 """
 
-from collections.abc import Iterable
 from ctypes import Structure, c_char, c_double, c_int64
 from typing import Any
 
@@ -76,8 +75,8 @@ class WholeLayer(Structure):
 class Parts:
     """Makes the parts of one call, and lists the tensors that they name."""
 
-    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
-        self.tensors = list(tensors)
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
 
     def arguments(self, whole: Structure) -> Arguments:
         return self.tensors, torch.frombuffer(bytearray(whole), dtype=torch.uint8)

@@ -19,7 +19,7 @@ from torchqkern.hf._mask import Pattern
 from torchqkern.hf._snapshot import GLOBAL_HOOKS, has_hook, records_layers
 from torchqkern.hf.decoder.forward import FusedForward
 from torchqkern.hf.decoder.native import NativeLayer, aim
-from torchqkern.hf.decoder.parts import Parts, WholeLayer
+from torchqkern.hf.decoder.parts import WholeLayer
 
 # Past this many tokens, calls are lost in the arithmetic, and Ctrl-C should not have to wait.
 MOST_TOKENS = 64
@@ -28,15 +28,14 @@ _run_layers = torch.ops._torchqkern.run_layers.default._op
 
 
 class _Entry:
-    """A whole layer over its rows of a cache, for as long as they keep their pool and balance."""
+    """A whole layer over its layer of a cache. It holds none of the rows, which may move."""
 
     def __init__(self, fused: NativeLayer, rows: Contiguous) -> None:
         assert fused.whole is not None
-        tensors, before, after = fused.whole
-        parts, self.rows, self.pool, self.keys = Parts(tensors), rows, rows.pool, rows.keys
-        cache, self.tensors = fused.cache_part(parts, rows), parts.tensors
-        # Each step lists its cosines, its sines and any mask after these.
-        self.layer = WholeLayer(before, after, cache, len(self.tensors) + 1, len(self.tensors) + 2)
+        self.weights, before, after = fused.whole
+        # A step lists the weights, the cosines and sines, and then the cache's own.
+        count = len(self.weights)
+        self.layer = WholeLayer(before, after, fused.cache_part(rows), count + 1, count + 2)
         self.cache = self.layer.cache  # a view
 
 
@@ -52,16 +51,16 @@ class Queue:
         self._tensors: list[Tensor] = []
         self._appended: list[tuple[Contiguous, int]] = []
 
-    def add(self, entry: _Entry, x: Tensor, angles: Any, pattern: Pattern, kept: int) -> None:
-        """`kept` is what `make_room` gave."""
+    def add(self, entry: _Entry, x: Tensor, angles: Any, pattern: Pattern, cached: Any) -> None:
+        """`cached` is its layer of the cache."""
         self._check(x)
-        self.input, mask = x, pattern.visible
-        tensors = [*entry.tensors, *angles] if mask is None else [*entry.tensors, *angles, mask]
+        self.input, rows, tensors = x, cached.rows, [*entry.weights, *angles]
+        kept = rows.make_room(x.shape[1], cached.undo_to)
+        aim(entry.cache, rows, pattern, tensors)
         entry.layer.tensors = len(tensors)
-        aim(entry.cache, entry.rows, pattern, 0 if mask is None else len(tensors))
         self._table += entry.layer
         self._tensors += tensors
-        self._appended.append((entry.rows, kept))
+        self._appended.append((rows, kept))
 
     def run(self, x: Tensor) -> Tensor:
         """x after the layers that wait."""
@@ -115,11 +114,8 @@ class _StandIn:
         pattern = getattr(options.get("attention_mask"), "pattern", None)
         if not (fused and pattern and (cached := fused.cached_in(options["cache"]))):
             return self._layer(queue.run(x), *args, **options)
-        entry, rows = self._entry, cached.rows
-        kept = rows.make_room(x.shape[1], cached.undo_to)
-        if entry is None or entry.pool is not rows.pool or entry.keys is not rows.keys:
-            entry = self._entry = _Entry(fused, rows)
-        queue.add(entry, x, fused.angles(options["position_embeddings"]), pattern, kept)
+        entry = self._entry = self._entry or _Entry(fused, cached.rows)
+        queue.add(entry, x, fused.angles(options["position_embeddings"]), pattern, cached)
         return queue.run(x) if self._is_last else x
 
 
