@@ -12,10 +12,11 @@ from support import assert_same, threads
 from transformers import TextIteratorStreamer, TextStreamer
 
 import torchqkern as tq
+from torchqkern._architectures.base import Architecture
 from torchqkern._kv.pool import Pool
 from torchqkern.cli._engine import Engine
 from torchqkern.hf import QuantCache, optimize_
-from torchqkern.hf.decoder import queue
+from torchqkern.hf.decoder import queue, shortcut, twin
 from torchqkern.hf.decoder.reader import Reader
 
 IDS = torch.arange(3, 27).view(2, 12)
@@ -55,7 +56,7 @@ def decoded(model, formats=("f32", "f32"), **options):
 
 def one_by_one(model, *args):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(queue, "MOST_TOKENS", 0)
+        patch.setattr(twin, "MOST_TOKENS", 0)
         return decoded(model, *args)
 
 
@@ -253,3 +254,44 @@ def test_beams_hold_each_layers_rows_once(monkeypatch):
 
 def test_a_length_may_be_a_float_as_in_transformers():
     assert generated(model_of(), 3.0).shape[1] == IDS.shape[1] + 3
+
+
+@pytest.fixture
+def shortcuts(monkeypatch):
+    """Gains an item at each step that leaves the model's forward out."""
+    made, call = [], shortcut.Shortcut.__call__
+    monkeypatch.setattr(shortcut.Shortcut, "__call__", lambda *a: made.append(1) or call(*a))
+    return made
+
+
+def logits_of_steps(model, is_private, positions=None):
+    cache, logits = QuantCache(model.config, "q8_0", "bf16"), []
+    cache.is_private = is_private
+    model(IDS[:, :2], cache=cache)
+    for i in range(2, 12):
+        where = None if positions is None else positions + i
+        logits.append(model(IDS[:, i : i + 1], position_ids=where, cache=cache).logits)
+    return torch.cat(logits, 1)
+
+
+@pytest.mark.parametrize("positions", [None, torch.tensor([[5], [0]])])
+@pytest.mark.parametrize("model_type", MODELS)
+def test_a_shortcut_gives_the_bits_of_the_models_forward(model_type, positions, shortcuts):
+    model = model_of(model_type, torch.bfloat16)
+    expected = logits_of_steps(model, False, positions)
+    assert not shortcuts
+    assert_same(logits_of_steps(model, True, positions), expected)
+    assert len(shortcuts) == 9 * all(layer.forward.fused.whole for layer in model.model.layers)
+
+
+@pytest.mark.parametrize("part", ["embed", "angles"])
+def test_a_forward_that_is_not_as_described_keeps_running(part, shortcuts, monkeypatch):
+    model, described = model_of(), getattr(Architecture, part)
+    monkeypatch.setattr(Architecture, part, lambda *a: described(*a[:-1], a[-1] + 1))
+    assert_same(logits_of_steps(model, True), logits_of_steps(model, False))
+    assert not shortcuts
+
+
+def test_generate_takes_the_shortcut_from_its_second_step(shortcuts):
+    generated(model_of("gemma2", sliding_window=4), 10)
+    assert len(shortcuts) == 8

@@ -71,6 +71,14 @@ class Architecture:
         """Describes a module of `layer_class` that has no obstacle."""
         return Layer()
 
+    def embed(self, decoder: Any, tokens: Any) -> Any:
+        """The input of the first of `decoder`'s layers."""
+        return decoder.embed_tokens(tokens)
+
+    def angles(self, decoder: Any, x: Any, positions: Any) -> list[Any]:
+        """Each layer's position_embeddings."""
+        return [decoder.rotary_emb(x, positions)] * len(decoder.layers)
+
     def class_of(self, module: object) -> str | None:
         """The name of its class, if that is one of this model's own. A subclass is not."""
         kind = type(module)

@@ -25,6 +25,11 @@ class Gemma3(GemmaLike):
     unused_tensors = ("v.", "mm.")  # Ollama keeps the vision tower in the same file
     rope_base = 1_000_000.0
 
+    def angles(self, decoder: Any, x: Any, positions: Any) -> list[Any]:
+        kinds = decoder.config.layer_types
+        of_kind = {kind: decoder.rotary_emb(x, positions, kind) for kind in set(kinds)}
+        return [of_kind[kind] for kind in kinds]
+
     def layer(self, module: Any) -> Layer:
         return replace(LAYER, attention=_ATTENTION)
 

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 
 class GraniteLike(LlamaLike):
+    def embed(self, decoder: Any, tokens: Any) -> Any:
+        return decoder.embed_tokens(tokens) * decoder.embedding_multiplier
+
     def options(self, s: Settings) -> Options:
         if not s.get("rope.scaling.finetuned", bool, True):
             raise s.refusal("rope.scaling.finetuned", "in Granite's files that turns RoPE off")

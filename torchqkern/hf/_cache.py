@@ -189,7 +189,7 @@ class QuantCache(Cache):
         self.replay: Any = None  # while decode steps go through a graph; see _replay.py
         # Set by an owner that runs one model on it, in one way, and lets nothing change that model.
         self.is_private = False
-        self.twin: Any = None  # of that model, for steps on the CPU; see decoder/queue.py
+        self.twin: Any = None  # of that model, for steps on the CPU; see decoder/twin.py
         self.batch: Any = None  # of a cache for many requests: what runs the decoder's step
         self.rope = _long_rope.Guard.of(config)
 

@@ -19,7 +19,8 @@ from torchqkern._kv.step import DecodeStep, decode_steps
 from torchqkern.hf._attention import NAME
 from torchqkern.hf._cache import QuantCache
 from torchqkern.hf._snapshot import Snapshot, obstacle, records_layers
-from torchqkern.hf.decoder import queue
+from torchqkern.hf.decoder import twin
+from torchqkern.hf.decoder.shortcut import asks_for_no_more
 from torchqkern.nn._override import Override
 
 
@@ -180,12 +181,8 @@ class Replay:
         return recording, result
 
 
-_INPUTS = {"input_ids", "attention_mask", "position_ids", "cache", "use_cache", "return_dict"}
-_INPUTS |= {"logits_to_keep"}  # which Gemma 4's decoder takes, and has no use for at one token
-
-
 class DecoderForward(Override):
-    """The `forward` of a model's stack of layers. It hands a decode step to a Replay or a Queue."""
+    """The `forward` of a model's stack of layers. It hands a decode step to a Replay or a twin."""
 
     name = "forward"
 
@@ -202,10 +199,7 @@ class DecoderForward(Override):
         return (
             tokens.shape == (rows.pool.blocks, 1)
             and all(x is None or (isinstance(x, Tensor) and x.dim() == 2) for x in per_token)
-            and all(
-                value is None or value is False or key in _INPUTS for key, value in options.items()
-            )
-            and options.get("return_dict") is not False
+            and asks_for_no_more(options)
             and not records_layers(config, options)
             and config._attn_implementation == NAME
             and not (torch.is_grad_enabled() or torch.is_autocast_enabled(tokens.device.type))
@@ -221,8 +215,8 @@ class DecoderForward(Override):
             inputs = (options.get(key) for key in ("input_ids", "attention_mask", "position_ids"))
             if (output := cache.replay.step(self, cache, *inputs)) is not None:
                 return output
-        if is_ours and queue.takes(self.owner(), options):
-            return queue.forward(self.owner(), cache, options)
+        if is_ours and twin.takes(self.owner(), options):
+            return twin.forward(self.owner(), cache, options)
         return self.original(*args, **options)
 
 
