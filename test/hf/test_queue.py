@@ -295,3 +295,25 @@ def test_a_forward_that_is_not_as_described_keeps_running(part, shortcuts, monke
 def test_generate_takes_the_shortcut_from_its_second_step(shortcuts):
     generated(model_of("gemma2", sliding_window=4), 10)
     assert len(shortcuts) == 8
+
+
+@pytest.mark.parametrize("formats", [("bf16", "bf16"), ("q8_0", "q4_0")])
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gemma3_text"])
+def test_one_table_serves_until_the_rows_move_or_are_cropped(model_type, formats, monkeypatch):
+    model = model_of(model_type, **{"sliding_window": 40} if model_type != "llama" else {})
+    tokens, repeated, run = torch.randint(90, (1, 150)), [], queue.Sequel.run
+    monkeypatch.setattr(queue.Sequel, "run", lambda *a: repeated.append(1) or run(*a))
+
+    def logits(is_private):
+        cache, each = QuantCache(model.config, *formats), []
+        cache.is_private = is_private
+        for i, ids in enumerate(tokens.split([1] * 100 + [3] + [1] * 47, 1)):
+            each.append(model(ids, cache=cache).logits)
+            if i in (20, 21, 25):
+                cache.crop(-1)
+            if i == 140:
+                cache.reset()
+        return torch.cat(each, 1)
+
+    assert_same(logits(True), logits(False))
+    assert len(repeated) > 90

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
@@ -40,6 +41,11 @@ class Call(NamedTuple):
     output: Tensor
 
 
+def _run(x: Tensor, tensors: list[Tensor], table: Tensor) -> Tensor:
+    with _AutoDispatchBelowAutograd():
+        return _run_layers(x, tensors, table)  # type: ignore[no-any-return]
+
+
 class Queue:
     """The layers that wait for the native call."""
 
@@ -70,9 +76,7 @@ class Queue:
         if self.input is None:
             return x
         self._check(x)
-        table = torch.frombuffer(self._table, dtype=torch.uint8)
-        with _AutoDispatchBelowAutograd():
-            y: Tensor = _run_layers(x, self._tensors, table)
+        y = _run(x, self._tensors, torch.frombuffer(self._table, dtype=torch.uint8))
         count, dtype = x.shape[1], x.dtype
         for layer in self._layers:
             layer.cached.rows.appended(count, layer.kept, dtype)
@@ -80,9 +84,45 @@ class Queue:
         self.clear()
         return y
 
+    def sequel(self) -> "Sequel":
+        """Of the layers that wait."""
+        return Sequel(self._layers, self._tensors, self._table)
+
     def _check(self, x: Tensor) -> None:
         if self.input is not None and x is not self.input:
             raise RuntimeError(
                 "this model changes its hidden states between layers, which optimize_ does not "
                 "expect of its architecture; load it with optimize=False"
             )
+
+
+class Sequel:
+    """The steps after a call of one token with no mask, for as long as its rows stay in place.
+
+    They differ from it in their angles and in where the new row goes, so its table serves again.
+    """
+
+    def __init__(self, layers: list[Queued], tensors: list[Tensor], table: bytearray) -> None:
+        self._tensors, self._table = list(tensors), torch.tensor(table, dtype=torch.uint8)
+        whole = np.frombuffer(self._table.numpy(), np.dtype(WholeLayer))
+        self._at = whole["cache"]["at"]
+        cosines = (whole["tensors"].cumsum() - whole["tensors"] + whole["cos"] - 1).tolist()
+        self._angles = [(q.entry.fused, at) for q, at in zip(layers, cosines, strict=True)]
+        self._rows = [(q.cached, q.cached.rows.pool, q.cached.rows.keys) for q in layers]
+
+    def fits(self) -> bool:
+        return all(
+            (rows := cached.rows).pool is pool
+            and rows.keys is keys
+            and at + 1 == rows.end < pool.block_size
+            for (cached, pool, keys), at in zip(self._rows, self._at.tolist(), strict=True)
+        )
+
+    def run(self, x: Tensor, angles: list[Any]) -> Tensor:
+        for (fused, at), own in zip(self._angles, angles, strict=False):
+            self._tensors[at : at + 2] = fused.angles(own)
+        self._at += 1
+        y = _run(x, self._tensors, self._table)
+        for cached, _, _ in self._rows:
+            cached.rows.advance(1, cached.rows.kept_for(cached.undo_to))
+        return y

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchqkern._architectures import architecture_of
-from torchqkern.hf.decoder.queue import Call, Queue
+from torchqkern.hf.decoder.queue import Call, Queue, Sequel
 
 _INPUTS = {"input_ids", "attention_mask", "position_ids", "cache", "use_cache", "return_dict"}
 _INPUTS |= {"logits_to_keep"}  # which Gemma 4's decoder takes, and has no use for at one token
@@ -35,7 +35,8 @@ class Shortcut:
     def __init__(self, model: Any, call: Call, options: dict[str, Any], output: Any) -> None:
         self._model, self._architecture = model, architecture_of(model)
         self._layers = [(layer.entry, layer.pattern, layer.cached) for layer in call.layers]
-        self._output_type, self._queue = type(output), Queue()
+        self._output_type = type(output)
+        self._sequel: Sequel | None = None
         self.is_right = model._modules.keys() >= _ENDS and self._repeats(call, options, output)
 
     def _repeats(self, call: Call, options: dict[str, Any], output: Any) -> bool:
@@ -62,12 +63,20 @@ class Shortcut:
 
     def __call__(self, options: dict[str, Any]) -> Any:
         """The decoder's output, or None for a cache that has been emptied."""
-        cache, queue = options["cache"], self._queue
+        cache = options["cache"]
         if not (length := self._layers[0][2].get_seq_length()):
             return None
         cache.get_mask_sizes(1, 0)  # which checks that the cache can go on
         x, angles = self._start(options, length)
-        queue.clear()
+        hidden = self._through_layers(x, angles)
+        return self._output_type(last_hidden_state=self._model.norm(hidden), cache=cache)
+
+    def _through_layers(self, x: Tensor, angles: list[Any]) -> Tensor:
+        if self._sequel is not None and self._sequel.fits():
+            return self._sequel.run(x, angles)
+        self._sequel, queue = None, Queue()
         for (entry, pattern, cached), own in zip(self._layers, angles, strict=False):
             queue.add(entry, x, own, pattern, cached)
-        return self._output_type(last_hidden_state=self._model.norm(queue.run(x)), cache=cache)
+        if len(x) == 1:  # beams move their rows at each step, and it would hold the old ones
+            self._sequel = queue.sequel()
+        return queue.run(x)

@@ -100,11 +100,10 @@ class _Twin:
 def takes(model: Any, options: dict[str, Any]) -> bool:
     """Whether the call is a few tokens on the CPU, and records nothing between layers."""
     tokens = options.get("input_ids")
-    return (
-        isinstance(tokens, Tensor)
-        and tokens.is_cpu
-        and tokens.numel() <= MOST_TOKENS
-        and architecture_of(model) is not None
+    if not (isinstance(tokens, Tensor) and tokens.is_cpu and tokens.numel() <= MOST_TOKENS):
+        return False
+    return options["cache"].twin is not None or (
+        architecture_of(model) is not None
         and type(model._modules.get("layers")) is nn.ModuleList
         and not (torch.is_grad_enabled() or any(GLOBAL_HOOKS))
         and not records_layers(model.config, options)
