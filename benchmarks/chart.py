@@ -30,7 +30,7 @@ _README_BLOCK = re.compile(r"(<!-- benchmarks\.chart -->\n).*?(<!-- end -->)", r
 
 def _ratios(row: dict[str, Any]) -> Iterator[tuple[str, str, str, float]]:
     """(work, phase, peer, the peer's time over ours)."""
-    if "model" in row:
+    if "depth" in row:
         depth = f", depth {row['depth']:,}" if row["depth"] else ""
         work, phase = f"whole models{depth}", row["phase"]
     elif "phase" in row:
