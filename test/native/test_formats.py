@@ -37,7 +37,7 @@ def formats_named(*folders):
 
 def test_the_docs_give_this_recipe():
     recipe = (ROOT / "docs/developing.md").read_text().partition("## Adding a format")[2]
-    assert re.findall(r"^\| `(.+?)` \|", recipe, re.M) == RECIPE
+    assert re.findall(r"^\| `(.+?)` \|", recipe.partition("\n## ")[0], re.M) == RECIPE
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
