@@ -11,28 +11,13 @@ import torchqkern as tq
 from torchqkern.hf import TorchqkernConfig, optimize_
 
 
-class TimedStreamer(TextStreamer):
-    """Notes when each token comes, the prompt being the first."""
-
-    def __init__(self, tokenizer: AutoTokenizer) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.times: list[float] = []
-
-    def put(self, value: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-        super().put(value)
-
-
 @dataclass(frozen=True)
 class Run:
     weight_bytes: int
-    token_times: list[float]
+    rate: float
 
     def __str__(self) -> str:
-        steps = len(self.token_times) - 1
-        speed = "too short an answer to time"
-        if steps:
-            speed = f"{steps / (self.token_times[-1] - self.token_times[0]):6.1f} tokens/s"
+        speed = f"{self.rate:6.1f} tokens/s, counting the prompt's time"
         return f"{self.weight_bytes / 1e6:7.1f} MB of weights  {speed}"
 
 
@@ -40,11 +25,13 @@ def answer(model: torch.nn.Module, tokenizer: AutoTokenizer, prompt: str, tokens
     inputs = tokenizer.apply_chat_template(
         [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
     ).to(model.device)
-    streamer = TimedStreamer(tokenizer)
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     with torch.inference_mode():
         model.generate(**inputs, max_new_tokens=2, do_sample=False)  # warms up
-        model.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=streamer)
-    return Run(sum(p.nbytes for p in model.parameters()), streamer.times[1:])
+        start = time.perf_counter()
+        ids = model.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=streamer)
+        rate = (ids.shape[1] - inputs["input_ids"].shape[1]) / (time.perf_counter() - start)
+    return Run(sum(p.nbytes for p in model.parameters()), rate)
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from hub import skip_if_unreachable
 
 transformers = pytest.importorskip("transformers")
@@ -20,9 +21,14 @@ def run_demo(monkeypatch, *arguments):
 
 @pytest.mark.download
 def test_the_quantized_model_answers_in_two_fifths_of_the_memory(monkeypatch, capsys):
+    from torchqkern.hf.decoder.shortcut import Shortcut
+
     with skip_if_unreachable():
         transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    steps, step = [], Shortcut.__call__
+    monkeypatch.setattr(Shortcut, "__call__", lambda *a: steps.append(1) or step(*a))
     run_demo(monkeypatch, "--tokens", "8")
+    assert len(steps) == 6 * (not torch.cuda.is_available())  # from the third token on
     output = capsys.readouterr().out
     assert "Paris" in output.partition("[q4_k_m]")[2] and "30 of 30 layers fused" in output
     before, after = map(float, re.findall(r"([\d.]+) MB of weights +[\d.]+ tokens/s", output))
